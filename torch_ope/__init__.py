@@ -1,0 +1,61 @@
+"""Estimate what each RL checkpoint would earn, from logged transitions alone."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from torch_ope.data.storage import load_log as load_log
+    from torch_ope.data.storage import save_log as save_log
+    from torch_ope.data.transitions import Transitions as Transitions
+    from torch_ope.errors import InputError as InputError
+    from torch_ope.evaluation.results import PolicyResult as PolicyResult
+    from torch_ope.evaluation.results import Results as Results
+    from torch_ope.features.protocol import FeatureMap as FeatureMap
+    from torch_ope.features.protocol import StateFeatureMap as StateFeatureMap
+    from torch_ope.jobs import collect as collect
+    from torch_ope.jobs import evaluate as evaluate
+    from torch_ope.linear.fit import RidgeFit as RidgeFit
+    from torch_ope.linear.fqi import fitted_q_iteration as fitted_q_iteration
+    from torch_ope.linear.moments import Moments as Moments
+    from torch_ope.linear.ridge import RidgeEmbedding as RidgeEmbedding
+    from torch_ope.policies.loading import load_policies as load_policies
+    from torch_ope.policies.protocol import Policy as Policy
+    from torch_ope.report.folder import save_results as save_results
+    from torch_ope.report.results_file import load_results as load_results
+    from torch_ope.report.terminal import print_results as print_results
+
+# Names load on first use, so that `torch-ope --help` does not wait for torch.
+_HOMES = {
+    "FeatureMap": "features.protocol",
+    "InputError": "errors",
+    "Moments": "linear.moments",
+    "Policy": "policies.protocol",
+    "PolicyResult": "evaluation.results",
+    "Results": "evaluation.results",
+    "RidgeEmbedding": "linear.ridge",
+    "RidgeFit": "linear.fit",
+    "StateFeatureMap": "features.protocol",
+    "Transitions": "data.transitions",
+    "collect": "jobs",
+    "evaluate": "jobs",
+    "fitted_q_iteration": "linear.fqi",
+    "load_log": "data.storage",
+    "load_policies": "policies.loading",
+    "load_results": "report.results_file",
+    "print_results": "report.terminal",
+    "save_log": "data.storage",
+    "save_results": "report.folder",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

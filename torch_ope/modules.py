@@ -1,0 +1,68 @@
+"""Running users' networks without changing them, or the caller's random state."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_ope.errors import InputError
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The named device; with no name, CUDA where there is one."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    usable = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if {"cuda": "cuda:0"}.get(str(name), str(name)) not in usable:
+        raise InputError("--device", f"'{name}' is not available", f"Choose from {', '.join(usable)}")
+    return torch.device(name)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's generators for the CPU and `device`, and put them back afterwards."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(seed).get_state(), gpu)
+        yield
+
+
+class Frozen:
+    """Calls a network in eval mode, with the inputs moved to the device and precision of its weights.
+
+    An `input_dtype` attribute overrides that precision. `method` is called in place of the network, where
+    given. A failure inside becomes an `InputError` that names `source`.
+    """
+
+    def __init__(
+        self, network: Callable[..., Any], source: str, method: Callable[..., Any] | None = None
+    ) -> None:
+        self._function = method or network
+        self._source = source
+        module = network if isinstance(network, nn.Module) else nn.Module()
+        self._training = [part for part in module.modules() if part.training]
+        weight = next(
+            (t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), None
+        )
+        self._device = None if weight is None else weight.device
+        self._dtype = getattr(network, "input_dtype", torch.float32 if weight is None else weight.dtype)
+
+    @torch.no_grad()
+    def __call__(self, *inputs: Tensor) -> Any:
+        moved = [x.to(self._device, self._dtype if x.is_floating_point() else None) for x in inputs]
+        for part in self._training:
+            part.training = False
+        try:
+            return self._function(*moved)
+        except (RuntimeError, TypeError, IndexError, ValueError) as error:
+            given = " and ".join(f"{x.dtype} {list(x.shape)}" for x in moved)
+            cause = f"failed on a batch of {given} ({str(error).splitlines()[0] if str(error) else error!r})"
+            raise InputError(self._source, cause, "Check that it was made for this environment") from error
+        finally:
+            for part in self._training:
+                part.training = True

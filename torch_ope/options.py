@@ -1,0 +1,124 @@
+"""What users can set. Free of torch, so that `--help` answers at once."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from torch_ope.errors import InputError
+
+
+def check_number(
+    name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False, strict: bool = False
+) -> None:
+    """Refuse a setting outside [low, high], or outside (low, high) if `strict`. None passes."""
+    if value is None:
+        return
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral if whole else Real)
+        or not (math.isfinite(value) and low <= float(value) <= high)
+        or (strict and value in (low, high))
+    ):
+        if high == math.inf:
+            wanted = f"above {low}" if strict else f"of at least {low}"
+        else:
+            wanted = f"{'strictly ' if strict else ''}between {low} and {high}"
+        kind = "whole number" if whole else "number"
+        raise InputError(f"--{name}", f"{value!r} is out of range", f"Give a {kind} {wanted}")
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    """A checkpoint or a run, and how it acts.
+
+    Args:
+        path: A checkpoint file, or a folder of them.
+        name: The name in the results; for a folder, a prefix.
+        step: The training step, in place of the checkpoint's own.
+        stochastic: Sample from the policy, instead of taking its deterministic action.
+        epsilon: The probability of a uniformly random action.
+        action_noise: The standard deviation, in half-ranges, of Gaussian noise added before clipping.
+        normalizer: A VecNormalize file to use, or "none" to use none. By default it is found.
+        env: The environment that the policy is meant for, in place of the one its folder names.
+    """
+
+    path: str | None = None
+    name: str | None = None
+    step: int | None = None
+    stochastic: bool | None = None
+    epsilon: float | None = None
+    action_noise: float | None = None
+    normalizer: str | None = None
+    env: str | None = None
+
+    def __post_init__(self) -> None:
+        check_number("step", self.step, 0, whole=True)
+        check_number("epsilon", self.epsilon, 0, 1)
+        check_number("action_noise", self.action_noise, 0)
+        if self.stochastic not in (None, True, False):
+            raise InputError("--stochastic", f"{self.stochastic!r} is not a boolean", "Give true or false")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonOptions:
+    """What every job takes.
+
+    Args:
+        stochastic: Sample from each policy, instead of taking its deterministic action.
+        epsilon: The probability of a uniformly random action.
+        action_noise: The standard deviation, in half-ranges, of Gaussian noise added before clipping.
+        normalizer: A VecNormalize file for every policy, or "none". By default each one's own is found.
+        seed: Seeds sampled actions and environments.
+        device: Such as cpu or cuda:0. By default CUDA, where there is one.
+    """
+
+    stochastic: bool = False
+    epsilon: float = 0.0
+    action_noise: float = 0.0
+    normalizer: str | None = None
+    seed: int = 0
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        check_number("seed", self.seed, 0, 2**32 - 1, whole=True)
+
+    @property
+    def policy_defaults(self) -> dict[str, Any]:
+        """The options that apply to each policy that does not set its own."""
+        return {key: getattr(self, key) for key in ("stochastic", "epsilon", "action_noise", "normalizer")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(CommonOptions):
+    """How to evaluate.
+
+    Args:
+        gamma: The discount. With neither this nor a horizon, 0.99.
+        horizon: The number of rewards to sum. Alone, it gives the plain episode return.
+        ridge: The ridge, as a share of the features' mean variance. It is raised where a fit diverges.
+        delta: Intervals and bounds are for a confidence of 1 - delta.
+        env: A Gymnasium id. It supplies spaces where the files lack them, and runs the rollouts.
+        rollouts: Also run each policy for this many episodes, to show its true value.
+    """
+
+    gamma: float | None = None
+    horizon: int | None = None
+    ridge: float = 1e-7
+    delta: float = 0.05
+    env: str | None = None
+    rollouts: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("horizon", self.horizon, 1, 100_000, whole=True)
+        check_number("gamma", self.gamma, 0, 1)
+        check_number("ridge", self.ridge, 0, strict=True)
+        check_number("delta", self.delta, 0, 1, strict=True)
+        check_number("rollouts", self.rollouts, 0, whole=True)
+        if self.horizon is None and self.gamma == 1:
+            raise InputError(
+                "--gamma", "an undiscounted sum needs an end", "Give --horizon, or a gamma below 1"
+            )
+        if self.gamma is None:
+            object.__setattr__(self, "gamma", 0.99 if self.horizon is None else 1.0)
