@@ -1,0 +1,146 @@
+"""What follows from Σ̂, R̂ and M̂: values, Q-functions, occupancies and bounds."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torch_ope.linear import bounds, stability
+from torch_ope.linear.covariance import Covariance
+from torch_ope.linear.horizon import Horizon
+from torch_ope.linear.moments import Moments
+
+
+def _powers(matrix: Tensor, vector: Tensor, steps: int) -> Tensor:
+    """[v, Av, A²v, …] for A [..., d, d] and v [..., d], as [..., steps, d]."""
+    rows = [vector.expand(torch.broadcast_shapes(vector.shape, matrix.shape[:-1]))[..., None, :]]
+    for _ in range(steps - 1):
+        rows.append(rows[-1] @ matrix.mT)
+    return torch.cat(rows, -2)
+
+
+@dataclass(frozen=True, eq=False)
+class RidgeFit:
+    """Sigma [d, d], R [d] and M [d, d] or [K, d, d] of equation (8), in float64.
+
+    In every method `nu0` is the mean start feature, [d] or [K, d], and results have M's leading K if it has
+    one. `horizon` counts rewards (the paper's H + 1), `gamma` discounts them, and either or both may be
+    given. With `gamma` alone, results are NaN for a policy whose discounted series diverges.
+    """
+
+    Sigma: Tensor
+    R: Tensor
+    M: Tensor
+    ridge: Tensor
+    moments: Moments
+    covariance: Covariance
+
+    def __getitem__(self, policy: int) -> "RidgeFit":
+        """The fit of one of the K policies."""
+        fit = replace(self, M=self.M[policy], moments=self.moments[policy])
+        if "spectral_radius" in vars(self):
+            vars(fit)["spectral_radius"] = self.spectral_radius[policy]
+        return fit
+
+    @cached_property
+    def spectral_radius(self) -> Tensor:
+        """ρ(M̂). The true M has at most 1."""
+        return stability.spectral_radius(self.M)
+
+    def radius_below(self, limit: float) -> Tensor:
+        """Whether ρ(M̂) < limit, without computing ρ where a cheap bound settles it."""
+        settled = stability.radius_bound(self.M) < limit
+        return settled if settled.all() else self.spectral_radius < limit
+
+    def _resolvent(self, matrix: Tensor, vector: Tensor, gamma: float) -> Tensor:
+        """Σ γʰ Aʰ v = (I − γA)⁻¹ v, where that series converges."""
+        converges = self.radius_below(1 / gamma if gamma else torch.inf)[..., None]
+        identity = torch.eye(len(self.R), dtype=matrix.dtype, device=matrix.device)
+        # Masking the matrix too keeps one singular policy from spoiling the others' gradients.
+        system = identity - gamma * torch.where(converges[..., None], matrix, 0.0)
+        vector = vector.expand(torch.broadcast_shapes(vector.shape, matrix.shape[:-1]))
+        columns = vector.reshape(*matrix.shape[:-2], -1, len(self.R)).mT
+        solved = torch.linalg.solve_ex(system, columns).result.mT.reshape(vector.shape)
+        return torch.where(converges, solved, torch.nan)
+
+    def _start(self, nu0: Tensor) -> Tensor:
+        batch = self.M.shape[:-2]
+        if (
+            nu0.shape[-1:] != self.R.shape
+            or nu0.ndim > 2
+            or (batch and nu0.shape[:-1] not in ((), (1,), batch))
+        ):
+            raise ValueError(f"nu0 must be [d] or [K, d] for M {list(self.M.shape)}, not {list(nu0.shape)}.")
+        return nu0.to(self.M)
+
+    def step_weights(self, *, horizon: int, gamma: float | None = None) -> Tensor:
+        """Algorithm 2: w_h = R̂ + γM̂ w_{h+1} from w_{H+1} = 0, for h = 0…H, as [..., horizon, d]."""
+        discount = Horizon.of(horizon, gamma).gamma
+        return _powers(discount * self.M, self.R, horizon).cumsum(-2).flip(-2)
+
+    def q_weights(self, *, horizon: int | None = None, gamma: float | None = None) -> Tensor:
+        """w₀ of Algorithm 2, or section 7's w = (I − γM̂)⁻¹R̂, as [..., d]."""
+        if horizon is not None:
+            return self.step_weights(horizon=horizon, gamma=gamma)[..., 0, :]
+        return self._resolvent(self.M, self.R, Horizon.of(horizon, gamma).gamma)
+
+    def q(self, phi: Tensor, *, horizon: int | None = None, gamma: float | None = None) -> Tensor:
+        """Q̂(s, a) = φᵀw with `horizon` rewards to go, for phi [d], [N, d] or [K, N, d]."""
+        return (phi.to(self.M) @ self.q_weights(horizon=horizon, gamma=gamma)[..., None])[..., 0]
+
+    def value(self, nu0: Tensor, *, horizon: int | None = None, gamma: float | None = None) -> Tensor:
+        """v̂ = ν₀ᵀw₀."""
+        return (self._start(nu0) * self.q_weights(horizon=horizon, gamma=gamma)).sum(-1)
+
+    def nu(self, nu0: Tensor, *, horizon: int) -> Tensor:
+        """ν̂_h = (M̂ᵀ)ʰ ν₀, the expected features at each step, as [..., horizon, d]."""
+        Horizon.of(horizon, None)
+        return _powers(self.M.mT, self._start(nu0), horizon)
+
+    def occupancy(self, nu0: Tensor, *, horizon: int | None = None, gamma: float | None = None) -> Tensor:
+        """Σ γʰ ν̂_h, as [..., d]."""
+        span = Horizon.of(horizon, gamma)
+        if horizon is None:
+            return self._resolvent(self.M.mT, self._start(nu0), span.gamma)
+        return span.discounts(self.M.device) @ self.nu(nu0, horizon=horizon)
+
+    def chi2(self, nu0: Tensor, *, horizon: int | None = None, gamma: float | None = None) -> Tensor:
+        """The restricted χ² between the policy's occupancy μ and the data: N·μᵀΣ̂⁻¹μ − 1.
+
+        Step h counts γʰ, or H − h + 1 with a horizon, as in the paper. μ is scaled by its estimated mass, so
+        that it stays a distribution when episodes terminate.
+        """
+        if horizon is None:
+            mean = self.occupancy(nu0, gamma=gamma)
+        else:
+            mean = Horizon.of(horizon, gamma).stakes(self.M.device) @ self.nu(nu0, horizon=horizon)
+        mass = mean @ self.covariance.apply(self.moments.features)
+        return (self.moments.weight * (self.covariance.norm(mean) / mass) ** 2 - 1).clamp(min=0)
+
+    def paper_bound(
+        self,
+        nu0: Tensor,
+        *,
+        horizon: int | None = None,
+        gamma: float | None = None,
+        delta: float = 0.05,
+        omega: float | Tensor,
+    ) -> Tensor:
+        """The half-width of Theorem 4, or with `gamma` alone of Theorem 5.3.
+
+            Σ_h (H − h + 1) ‖ν̂_h‖ · radius        ‖Σ_h γʰ ν̂_h‖ / (1 − γ) · radius
+
+        The norm is that of Σ̂⁻¹. They assume rewards in [0, 1], ‖φ‖ ≤ 1 and Bellman completeness.
+        """
+        if self.moments.weighted or self.ridge.ndim or self.ridge <= 0:
+            raise ValueError(
+                "The paper's bounds need unweighted rows and one ridge above 0 for all features."
+            )
+        span, rows = Horizon.of(horizon, gamma), self.moments.rows
+        if horizon is None:
+            spread = span.length * self.covariance.norm(self.occupancy(nu0, gamma=gamma))
+        else:
+            spread = self.covariance.norm(self.nu(nu0, horizon=horizon)) @ span.stakes(self.M.device)
+        events = bounds.log_events(rows, horizon, delta)
+        return spread * bounds.confidence_radius(rows, len(self.R), self.ridge, omega, events)

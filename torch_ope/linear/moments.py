@@ -1,0 +1,113 @@
+"""The sums that equation (8) needs. They add across batches, so no N×d matrix need be held."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+# Long enough to run a GEMM at full rate, short enough to keep its float32 rounding near 1e-7.
+CHUNK_ROWS = 8192
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Weighted sums over transitions, in float64.
+
+    gram = Σ φφᵀ [d, d], cross = Σ φφ′ᵀ [d, d] or [K, d, d], reward = Σ rφ [d], features = Σ φ [d], and
+    weight = Σ 1. `rows` is N, and `precision` the machine epsilon of the products that were summed.
+    """
+
+    gram: Tensor
+    cross: Tensor
+    reward: Tensor
+    features: Tensor
+    weight: Tensor
+    rows: int
+    weighted: bool
+    precision: float
+
+    @classmethod
+    def of(cls, phi: Tensor, next_phi: Tensor, reward: Tensor, weights: Tensor | None = None) -> "Moments":
+        """The moments of phi [N, d], next_phi [N, d] or [K, N, d], reward [N] and optional weights [N].
+
+        Products run in the features' precision, but at least float32. `phi` may be a sparse COO tensor.
+        """
+        _check_shapes(phi, next_phi, reward, weights)
+        dtype = torch.promote_types(phi.dtype, next_phi.dtype)
+        dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
+        size = max(len(phi), 1) if phi.is_sparse else CHUNK_ROWS
+        rewards = reward.split(size)
+        chunks = zip(
+            [phi] if phi.is_sparse else phi.split(size),
+            next_phi.split(size, -2),
+            rewards,
+            [None] * len(rewards) if weights is None else weights.split(size),
+            strict=True,
+        )
+        with torch.autocast(phi.device.type, enabled=False):
+            parts = (cls._of_chunk(*chunk, dtype) for chunk in chunks)
+            return sum(parts, next(parts))
+
+    @classmethod
+    def _of_chunk(
+        cls, phi: Tensor, next_phi: Tensor, reward: Tensor, weights: Tensor | None, dtype: torch.dtype
+    ) -> "Moments":
+        phi, next_phi, reward = phi.to(dtype), next_phi.to(dtype), reward.to(dtype)
+        left = (phi if weights is None else phi * weights.to(dtype)[:, None]).t()
+        cross = left @ next_phi if next_phi.ndim == 2 else torch.stack([left @ one for one in next_phi])
+        sums = (left @ torch.stack([reward, torch.ones_like(reward)], 1)).T.double()
+        weight = sums.new_full((), len(phi)) if weights is None else weights.double().sum()
+        gram = (left @ phi.to_dense()).double()
+        return cls(
+            gram,
+            cross.double(),
+            sums[0],
+            sums[1],
+            weight,
+            len(phi),
+            weights is not None,
+            torch.finfo(dtype).eps,
+        )
+
+    def __add__(self, other: "Moments") -> "Moments":
+        if self.cross.shape != other.cross.shape:
+            shapes = f"{list(self.cross.shape)} and {list(other.cross.shape)}"
+            raise ValueError(f"Moments of shapes {shapes} cannot be merged: K and d must be the same.")
+        return Moments(
+            self.gram + other.gram,
+            self.cross + other.cross,
+            self.reward + other.reward,
+            self.features + other.features,
+            self.weight + other.weight,
+            self.rows + other.rows,
+            self.weighted or other.weighted,
+            max(self.precision, other.precision),
+        )
+
+    def __getitem__(self, policies: int | list[int]) -> "Moments":
+        """The moments of some of the K policies."""
+        return replace(self, cross=self.cross[policies])
+
+    def scaled(self, factor: float | Tensor) -> "Moments":
+        """The moments of factor · φ."""
+        return replace(
+            self,
+            gram=self.gram * factor**2,
+            cross=self.cross * factor**2,
+            reward=self.reward * factor,
+            features=self.features * factor,
+        )
+
+    @property
+    def variance(self) -> Tensor:
+        """Each feature's variance, [d]."""
+        return (self.gram.diagonal() / self.weight - (self.features / self.weight) ** 2).clamp(min=0)
+
+
+def _check_shapes(phi: Tensor, next_phi: Tensor, reward: Tensor, weights: Tensor | None) -> None:
+    if phi.ndim != 2 or next_phi.ndim > 3 or next_phi.shape[-2:] != phi.shape:
+        shapes = f"{list(phi.shape)} and {list(next_phi.shape)}"
+        raise ValueError(f"phi must be [N, d] and next_phi [N, d] or [K, N, d], but they are {shapes}.")
+    for name, column in (("reward", reward), ("weights", weights)):
+        if column is not None and column.shape != phi.shape[:1]:
+            raise ValueError(f"{name} must be [N] = [{len(phi)}], but it is {list(column.shape)}.")
