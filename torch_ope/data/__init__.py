@@ -1,0 +1,1 @@
+"""Logged transitions: their validation, their files, and their collection from Gymnasium."""
