@@ -1,0 +1,57 @@
+"""Reads the numbers in a pickle without importing or calling anything that it names."""
+
+import io
+import pickle
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Record:
+    """Stands in for any class or function, and keeps what the pickle would have passed to it."""
+
+    name = ""
+    args: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Record":
+        record = super().__new__(cls)
+        record.args = args
+        return record
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Discards the items of a mapping such as an OrderedDict."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type[Record]:
+        return type("Record", (Record,), {"name": name})
+
+
+def loads(data: bytes) -> Any:
+    """The pickle's plain values, with a `Record` for each object."""
+    return _Unpickler(io.BytesIO(data)).load()
+
+
+def numbers(value: Any) -> NDArray[Any]:
+    """Decode a number, or the `Record` of a NumPy array or scalar.
+
+    NumPy's own constructors are not used, since they would accept an array of raw object pointers.
+    """
+    if not isinstance(value, Record):
+        return np.array(float(value))
+    if value.name == "scalar":
+        (dtype, data), shape, order = value.args, (), "C"
+    elif value.name == "_frombuffer":
+        data, dtype, shape, order = value.args[:4]
+    else:
+        _, shape, dtype, fortran, data = value.state
+        order = "F" if fortran else "C"
+    kind = np.dtype(dtype.args[0]).newbyteorder(dtype.state[1])
+    if kind.kind not in "biuf":
+        raise ValueError(f"it holds an array of {kind}")
+    return np.frombuffer(data, kind).reshape(shape, order="F" if order == "F" else "C")

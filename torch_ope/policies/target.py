@@ -1,0 +1,131 @@
+"""A policy together with the way it is run: deterministic or sampled, with or without added noise."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor
+from torch.distributions import Categorical, Distribution, TransformedDistribution
+from torch.nn.functional import one_hot
+
+from torch_ope.errors import InputError
+from torch_ope.modules import Frozen
+from torch_ope.policies.protocol import Policy
+from torch_ope.spaces import Space, Spaces, describe
+
+
+def _mode(distribution: Distribution) -> Tensor:
+    """The deterministic action. For a squashed Gaussian, that is the squashed mean."""
+    if not isinstance(distribution, TransformedDistribution):
+        return distribution.mode
+    action = _mode(distribution.base_dist)
+    for transform in distribution.transforms:
+        action = transform(action)
+    return action
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One policy to evaluate. `run` names the curve that it is a point of."""
+
+    policy: Policy
+    name: str
+    run: str
+    step: int | None = None
+    stochastic: bool = False
+    epsilon: float = 0.0
+    action_noise: float = 0.0
+    spaces: Spaces | None = None
+    path: str | None = None
+    normalizer: str | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def source(self) -> str:
+        return self.path or self.name
+
+    @property
+    def is_random(self) -> bool:
+        return self.stochastic or self.epsilon > 0 or self.action_noise > 0
+
+    @cached_property
+    def _network(self) -> Frozen:
+        return Frozen(self.policy, self.source)
+
+    def output(self, observations: Tensor) -> Tensor | Distribution:
+        """What the policy returns, before any noise."""
+        output = self._network(observations)
+        if not isinstance(output, Tensor | Distribution):
+            cause = f"it returned a {type(output).__name__}"
+            raise InputError(self.source, cause, "Return a tensor of actions or scores, or a Distribution")
+        if self.stochastic and isinstance(output, Tensor):
+            cause = "it is marked stochastic, but has no distribution to sample from"
+            raise InputError(self.source, cause, "Use epsilon or action_noise, or return a Distribution")
+        return output
+
+    def check(self, observations: Tensor, space: Space) -> None:
+        """Refuse settings and outputs that do not suit `space`, before any long computation."""
+        if isinstance(space, Discrete) and self.action_noise:
+            raise InputError(self.source, "action_noise needs continuous actions", "Use epsilon")
+        if isinstance(space, Box) and (self.epsilon or self.action_noise) and not space.is_bounded():
+            raise InputError(self.source, "epsilon and action_noise need bounded actions", "Pass --env")
+        if not self.sample(observations, space).isfinite().all():
+            raise InputError(self.source, "it returned NaN or infinite actions", "Check its weights")
+
+    def _misfit(self, output: Any, space: Space) -> InputError:
+        shown = f"{output.dtype} {list(output.shape)}" if isinstance(output, Tensor) else repr(output)
+        cause = f"it returned {shown}, which does not fit the actions, {describe(space)}"
+        return InputError(self.source, cause, "Check that it was made for this environment, or pass --env")
+
+    def probabilities(self, observations: Tensor, space: Discrete) -> Tensor:
+        """π(a | s) for discrete actions, [N, A]."""
+        rows, n = len(observations), int(space.n)
+        output = self.output(observations)
+        if isinstance(output, Distribution) and not isinstance(output, Categorical):
+            raise self._misfit(output, space)
+        scores = output.probs if isinstance(output, Categorical) else output
+        if scores.shape == (rows, n) and scores.is_floating_point():
+            chosen = scores if self.stochastic else one_hot(scores.argmax(-1), n)
+            # argmax would hide a NaN.
+            chosen = torch.where(scores.isnan().any(-1, keepdim=True), torch.nan, chosen)
+        elif scores.shape in ((rows,), (rows, 1)) and not scores.is_floating_point():
+            chosen = scores.reshape(rows, 1) == torch.arange(n, device=scores.device)
+            chosen = torch.where(chosen.any(-1, keepdim=True), chosen, torch.nan)
+        else:
+            raise self._misfit(scores, space)
+        return (1 - self.epsilon) * chosen.to(observations.device, torch.float32) + self.epsilon / n
+
+    def draws(self, observations: Tensor, space: Box, count: int) -> Tensor:
+        """`count` continuous actions for each observation, [count, N, *shape]."""
+        output = self.output(observations)
+        if isinstance(output, Tensor):
+            actions = output[None]
+        else:
+            actions = output.sample((count,)) if self.stochastic else _mode(output)[None]
+        shape = (len(observations), *space.shape)
+        if actions[0].numel() != torch.Size(shape).numel() or not actions.is_floating_point():
+            raise self._misfit(actions[0], space)
+        actions = actions.to(observations.device, torch.float32).reshape(-1, *shape).expand(count, *shape)
+        low, high = (torch.as_tensor(bound).to(actions) for bound in (space.low, space.high))
+        actions = actions.clamp(low, high)
+        if self.action_noise:
+            noise = torch.randn_like(actions) * (self.action_noise * (high - low) / 2)
+            actions = (actions + noise).clamp(low, high)
+        if self.epsilon:
+            coins = torch.rand(*actions.shape[:2], *(1 for _ in space.shape), device=actions.device)
+            actions = torch.where(
+                coins < self.epsilon, low + torch.rand_like(actions) * (high - low), actions
+            )
+        return actions
+
+    def sample(self, observations: Tensor, space: Space) -> Tensor:
+        """One action for each observation, as an environment takes it."""
+        if isinstance(space, Box):
+            return self.draws(observations, space, 1)[0]
+        probabilities = self.probabilities(observations, space)
+        if probabilities.isnan().any():
+            cause = f"it returned NaN, or an action outside {describe(space)}"
+            raise InputError(self.source, cause, "Check its weights, and that it suits this environment")
+        return torch.multinomial(probabilities, 1)[:, 0]
