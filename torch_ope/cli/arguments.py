@@ -1,0 +1,64 @@
+"""The parser. Flags and YAML keys have the same names."""
+
+from typing import Any
+
+from jsonargparse import ArgumentParser
+
+from torch_ope import __version__
+from torch_ope.options import CommonOptions, EvaluateOptions
+
+
+def _command(description: str) -> ArgumentParser:
+    parser = ArgumentParser(description=description, exit_on_error=False)
+    parser.add_argument("--config", action="config", help="A YAML file of these options; later flags win.")
+    return parser
+
+
+def _add_policies(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--policies",
+        type=dict[str, Any] | str,
+        nargs="+",
+        required=True,
+        metavar="PATH",
+        help="Checkpoints, or folders of them. An entry may be '{path: ..., name: ..., epsilon: ...}'.",
+    )
+    parser.add_argument(
+        "--stochastic",
+        type=bool,
+        nargs="?",
+        const=True,
+        default=False,
+        help="Sample from each policy, instead of taking its deterministic action.",
+    )
+
+
+def build_parser() -> ArgumentParser:
+    evaluate = _command("Estimate what each policy would earn, from a log alone.")
+    evaluate.add_argument("--data", type=str, required=True, help="The log: a D4RL-style .npz or .hdf5 file.")
+    _add_policies(evaluate)
+    evaluate.add_argument("--out", type=str, help="A folder for results.json and TensorBoard events.")
+    evaluate.add_argument("--features", type=str, default="agent", help="agent, agent:LAYER or onehot.")
+    evaluate.add_class_arguments(EvaluateOptions, as_group=False, skip={"stochastic"})
+
+    collect = _command("Record a log from a Gymnasium environment, an equal share from each policy.")
+    collect.add_argument("--env", type=str, required=True, help="A Gymnasium id.")
+    _add_policies(collect)
+    collect.add_argument("--steps", type=int, required=True, help="The number of transitions.")
+    collect.add_argument("--out", type=str, required=True, help="An .npz or .hdf5 file.")
+    collect.add_class_arguments(CommonOptions, as_group=False, skip={"stochastic"})
+
+    demo = _command("Evaluate a small training run that ships with the package, beside its true values.")
+    demo.add_argument("--out", type=str, default="out/demo", help="A folder for the log and the results.")
+    demo.add_class_arguments(CommonOptions, as_group=False, skip=set(CommonOptions().policy_defaults))
+
+    parser = ArgumentParser(
+        prog="torch-ope",
+        description="Estimate what each RL checkpoint would earn, from logged transitions alone.",
+        version=__version__,
+        exit_on_error=False,
+    )
+    commands = parser.add_subcommands(dest="command")
+    for name, command in (("demo", demo), ("collect", collect), ("evaluate", evaluate)):
+        commands.add_subcommand(name, command, help=command.description)
+    return parser

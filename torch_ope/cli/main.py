@@ -1,0 +1,57 @@
+"""The entry point of `torch-ope`."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jsonargparse import ArgumentError
+
+import torch_ope
+from torch_ope.cli.arguments import build_parser
+from torch_ope.errors import InputError, printable
+
+
+def _say(text: str) -> None:
+    print(printable(text))
+
+
+def _show(results: "torch_ope.Results", out: str | None) -> None:
+    torch_ope.print_results(results)
+    if out is not None:
+        _say(f"Wrote results.json to {out}. For the curves, run: tensorboard --logdir {shlex.quote(out)}")
+
+
+def _evaluate(**arguments: Any) -> None:
+    _show(torch_ope.evaluate(progress=True, **arguments), arguments["out"])
+
+
+def _collect(**arguments: Any) -> None:
+    log = torch_ope.collect(progress=True, **arguments)
+    _say(f"Wrote {len(log):,} transitions in {len(log.first_rows):,} episodes to {arguments['out']}")
+
+
+def _demo(**arguments: Any) -> None:
+    from torch_ope.demo.job import run_demo
+
+    _show(run_demo(**arguments), arguments["out"])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 0, 2 for bad input, or 130 after an interrupt."""
+    try:
+        parsed = build_parser().parse_args(argv).as_dict()
+        arguments = parsed[parsed["command"]]
+        del arguments["config"]
+        {"demo": _demo, "collect": _collect, "evaluate": _evaluate}[parsed["command"]](**arguments)
+    except ArgumentError as error:
+        lines = [*f"error: {error}".splitlines(), "Add --help to see the options."]
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
+        return 2
+    except InputError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,18 @@
+"""The main job from end to end: collect a log with the shipped run, then evaluate its checkpoints."""
+
+from pathlib import Path
+from typing import Any
+
+from torch_ope.demo import ENV, RUN
+from torch_ope.evaluation.results import Results
+from torch_ope.jobs import collect, evaluate
+
+_STEPS = 80_000
+_ROLLOUTS = 200
+
+
+def run_demo(out: str, **options: Any) -> Results:
+    """Leave `demo_log.npz`, `results.json` and TensorBoard events in `out`."""
+    log = Path(out) / "demo_log.npz"
+    collect(ENV, RUN, _STEPS, stochastic=True, out=log, progress=True, **options)
+    return evaluate(log, RUN, stochastic=True, rollouts=_ROLLOUTS, out=out, progress=True, **options)

@@ -1,0 +1,1 @@
+"""Joins logs, policies and features, and returns plain results."""

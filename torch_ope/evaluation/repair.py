@@ -1,0 +1,78 @@
+"""Fitting at the smallest ridge at which the estimate does not diverge."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_ope.linear.fit import RidgeFit
+from torch_ope.linear.horizon import Horizon
+from torch_ope.linear.moments import Moments
+from torch_ope.linear.ridge import RidgeEmbedding
+
+# At a ridge as large as the features' variance, little but the log's average is left of the fit.
+_LARGEST_RIDGE = 1.0
+# A policy that earns the most possible is estimated a little above that about half the time.
+_RANGE_SLACK = 0.02
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """The sum of rewards to estimate, and the range of one reward, which includes the 0 after termination."""
+
+    span: Horizon
+    lowest_reward: float
+    highest_reward: float
+
+    @property
+    def range(self) -> tuple[float, float]:
+        return self.lowest_reward * self.span.length, self.highest_reward * self.span.length
+
+    def clip(self, value: float) -> float:
+        return min(max(value, self.range[0]), self.range[1])
+
+    def values(self, fit: RidgeFit, nu0: Tensor) -> list[float | None]:
+        """Each policy's value, or None where its powers of M̂ grow or its value is impossible."""
+        values = fit.value(nu0, horizon=self.span.steps, gamma=self.span.gamma)
+        low, high = self.range
+        possible = (values - (low + high) / 2).abs() <= (0.5 + _RANGE_SLACK) * (high - low)
+        # The true M never grows. Allow M̂ to grow by less than a factor of e over the horizon's length.
+        sound = possible & fit.radius_below(math.exp(1 / self.span.length))
+        return [value if ok else None for value, ok in zip(values.tolist(), sound.tolist(), strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class StableFit:
+    """One policy's fit and value, with the relative ridge that they needed."""
+
+    fit: RidgeFit
+    value: float
+    ridge: float
+
+
+def stable_fits(
+    moments: Moments, nu0: Tensor, indicators: int, ridge: float, quantity: Quantity
+) -> list[StableFit | None]:
+    """Fit K policies, raising the ridge tenfold for those that diverge. None where no ridge helps.
+
+    The ridge is relative to the features' mean variance. The logged `indicators` are not penalised: they
+    hold the constant, and shrinking it would leak value at every step.
+    """
+    free = (torch.arange(len(moments.gram), device=nu0.device) < indicators) & (moments.gram.diagonal() > 0)
+    variance = moments.variance[indicators:].mean().nan_to_num()
+    penalty = ~free * moments.weight * torch.where(variance > 0, variance, 1.0)
+    # No ridge is of use below the rounding error of its own feature's products.
+    floor = ~free * 16 * moments.precision * moments.gram.diagonal()
+
+    fits: list[StableFit | None] = [None] * len(nu0)
+    waiting = list(range(len(nu0)))
+    while waiting:
+        fit = RidgeEmbedding(floor.maximum(ridge * penalty)).solve(moments[waiting])
+        values = quantity.values(fit, nu0[waiting])
+        for place, (policy, value) in enumerate(zip(waiting, values, strict=True)):
+            if value is not None:
+                fits[policy] = StableFit(fit[place], value, ridge)
+        ridge = float(f"{10 * ridge:.12g}")
+        waiting = [policy for policy in waiting if fits[policy] is None and ridge <= _LARGEST_RIDGE]
+    return fits

@@ -1,0 +1,79 @@
+"""Running targets in an environment: to collect a log, or to measure true values."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from torch_ope.data.environment import Actor, Environment
+from torch_ope.data.transitions import Transitions
+from torch_ope.errors import InputError
+from torch_ope.evaluation.agreement import declared_spaces
+from torch_ope.evaluation.results import Truth
+from torch_ope.linear.horizon import Horizon
+from torch_ope.modules import seeded
+from torch_ope.policies.target import Target
+
+# A discounted rollout stops once less than this share of the weight is left.
+_TAIL = 1e-3
+
+
+def _actor(target: Target, environment: Environment, device: torch.device) -> Actor:
+    space = environment.spaces.action
+
+    def act(observations: np.ndarray) -> np.ndarray:
+        actions = target.sample(torch.as_tensor(observations, device=device), space)
+        return actions.cpu().numpy().astype(space.dtype, copy=False)
+
+    return act
+
+
+def record(
+    environment: Environment,
+    targets: list[Target],
+    steps: int,
+    seed: int,
+    device: torch.device,
+    advance: Callable[[float], None],
+) -> Transitions:
+    """A log of `steps` transitions, an equal share from each target. `advance` is told of each share."""
+    declared_spaces(targets, environment)
+    if steps < len(targets):
+        raise InputError("--steps", f"{steps} is too few for {len(targets)} policies", "Give more steps")
+    shares = []
+    for index, target in enumerate(targets):
+        share = steps // len(targets) + (index < steps % len(targets))
+        own_seed = int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
+        with seeded(own_seed, device):
+            shares.append(environment.record(_actor(target, environment, device), share, own_seed))
+        advance(share)
+    observations, actions, rewards, following, terminated, truncated = map(
+        np.concatenate, zip(*shares, strict=True)
+    )
+    return Transitions(
+        observations,
+        actions,
+        rewards,
+        following,
+        terminated,
+        truncated,
+        spaces=environment.spaces,
+        source=f"log of {environment.id}",
+    )
+
+
+def true_value(
+    environment: Environment, target: Target, span: Horizon, episodes: int, seed: int, device: torch.device
+) -> Truth:
+    """Monte Carlo returns. The time limit is lifted, since the estimate too looks past truncations."""
+    steps = span.steps or (math.ceil(math.log(_TAIL) / math.log(span.gamma)) if span.gamma else 1)
+    with seeded(seed, device):
+        rewards = environment.rewards(_actor(target, environment, device), episodes, steps, seed)
+    returns = np.array([episode @ span.gamma ** np.arange(len(episode)) for episode in rewards])
+    if not np.isfinite(returns).all():
+        raise InputError(
+            environment.id, f"it gave {target.name} NaN or infinite rewards", "Check its rewards"
+        )
+    stderr = float(returns.std(ddof=1) / math.sqrt(episodes)) if episodes > 1 else None
+    return Truth(float(returns.mean()), stderr, episodes)

@@ -1,0 +1,34 @@
+"""Whether the log can support an estimate, and why not."""
+
+from typing import NamedTuple
+
+from torch_ope.evaluation.results import Trust
+
+
+class Verdict(NamedTuple):
+    trust: Trust
+    reasons: tuple[str, ...]
+
+
+DIVERGED = Verdict(
+    "unsupported", ("the fit diverges at every ridge; log data closer to this policy, or use other features",)
+)
+
+
+def judge(*, unlogged_visits: float, effective_rows: float, ridge: float, repaired: bool) -> Verdict:
+    """`unlogged_visits` is how often, discounted, the policy takes an action of which the log has no case."""
+    reasons = []
+    if unlogged_visits > 0.001:
+        reasons.append(
+            f"it takes actions that the log never shows, about {unlogged_visits:.2g} times an episode; "
+            "log with more exploration"
+        )
+    elif not effective_rows >= 100:
+        reasons.append(
+            f"the log is worth about {effective_rows:.2g} transitions of this policy; log data closer to it"
+        )
+    if repaired:
+        reasons.append(f"the fit diverged until the ridge was raised to {ridge:g}, which biases it")
+    if unlogged_visits > 0.05 or not effective_rows >= 1:
+        return Verdict("unsupported", tuple(reasons))
+    return Verdict("weak" if reasons else "ok", tuple(reasons))

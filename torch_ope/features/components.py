@@ -1,0 +1,57 @@
+"""A network's outputs as principal components."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ope.errors import InputError
+
+_WIDEST = 16_384
+
+
+class Components:
+    """`network`'s outputs, centred, scaled and rotated to their principal axes on a sample, largest first.
+
+    With a constant beside them they span the same functions, but their float32 products stay accurate
+    however correlated the outputs are. With `keep`, only that many leading ones remain.
+    """
+
+    def __init__(
+        self, network: Callable[..., Any], source: str, sample: tuple[Tensor, ...], keep: int | None
+    ) -> None:
+        self._network, self._source = network, source
+        outputs = self._outputs(*sample)
+        if not outputs.isfinite().all():
+            raise InputError(source, "its features are NaN or infinite on the log", "Check its weights")
+        if outputs.shape[1] > _WIDEST:
+            cause = f"it has {outputs.shape[1]} features, and at most {_WIDEST} are supported"
+            raise InputError(source, cause, "Choose a narrower layer")
+        self._mean = outputs.mean(0)
+        centred = (outputs - self._mean).double()
+        covariance = centred.T @ centred / len(centred)
+        reach = centred.abs().amax(0)
+        varies = reach > 1e-6 * self._mean.abs()
+        # The units of one layer share a scale, which tells how much each matters. Other features need not.
+        scale = torch.where(varies, reach if keep is None else reach.max(), reach.max().clamp(min=1))
+        # Dead units repeat the eigenvalue 0, on which `eigh` can fail to converge. A shift avoids that.
+        identity = torch.eye(len(scale), dtype=scale.dtype, device=scale.device)
+        values, axes = torch.linalg.eigh(covariance / scale / scale[:, None] + identity)
+        values = values - 1
+        self.dim = len(values) if keep is None else min(keep, int((values > 1e-9 * values[-1]).sum()))
+        kept = values.flip(0)[: self.dim]
+        unit = kept.mean().sqrt() if kept.sum() > 0 else 1.0
+        self._axes = (axes.flip(1)[:, : self.dim] / scale[:, None] / unit).to(outputs.dtype)
+
+    def _outputs(self, *inputs: Tensor) -> Tensor:
+        outputs = self._network(*inputs)
+        if not isinstance(outputs, Tensor) or outputs.shape[:1] != inputs[0].shape[:1] or not outputs.numel():
+            shown = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+            cause = f"its features for {len(inputs[0])} rows are {shown}"
+            raise InputError(self._source, cause, "Choose a layer or network that gives one tensor [N, d]")
+        dtype = torch.promote_types(outputs.dtype, torch.float32)
+        return outputs.reshape(len(outputs), -1).to(inputs[0].device, dtype)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return ((self._outputs(*inputs) - self._mean) @ self._axes).float()

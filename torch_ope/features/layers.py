@@ -1,0 +1,91 @@
+"""Reading a frozen layer out of an agent."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_ope.errors import InputError
+from torch_ope.modules import Frozen
+from torch_ope.policies.sb3 import SB3Policy
+from torch_ope.policies.target import Target
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the layer that was wanted."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The input or output of `module` while `route` runs on the observations, and actions if it sees them."""
+
+    route: Frozen
+    module: nn.Module
+    reads_input: bool
+    sees_actions: bool
+
+    def __call__(self, observations: Tensor, actions: Tensor | None = None) -> Any:
+        found = []
+
+        def keep(_: nn.Module, inputs: tuple[Any, ...], output: Any = None) -> None:
+            found.append(inputs[0] if self.reads_input else output)
+            raise _Reached
+
+        register = (
+            self.module.register_forward_pre_hook if self.reads_input else self.module.register_forward_hook
+        )
+        with register(keep), suppress(_Reached):
+            self.route(
+                *((observations, actions) if self.sees_actions and actions is not None else (observations,))
+            )
+        return found[0] if found else None
+
+
+def _modules_run(route: Callable[[], Any], network: nn.Module) -> list[nn.Module]:
+    """The parts of `network` that `route` calls, in the order in which they finish."""
+    called: list[nn.Module] = []
+    with ExitStack() as hooks:
+        for module in network.modules():
+            hooks.enter_context(module.register_forward_hook(lambda module, *_: called.append(module)))
+        route()
+    return called
+
+
+def agent_layer(target: Target, name: str | None, observations: Tensor, actions: Tensor) -> Layer:
+    """The output of the module called `name`; with no name, what the agent's last linear layer reads.
+
+    The sample of `observations` and `actions` shows which of the agent's networks runs that module.
+    """
+    policy = target.policy
+    if not isinstance(policy, nn.Module) or isinstance(policy, torch.jit.ScriptModule):
+        raise InputError(target.source, "it has no layers to read", "Pass a network of your own as features")
+    network, head = policy, policy
+    routes = [(Frozen(policy, target.source), False)]
+    if isinstance(policy, SB3Policy):
+        network, head = policy.agent, policy.agent.get_submodule(policy.head)
+        routes += [
+            (Frozen(policy, target.source, policy.state_critic), False),
+            (Frozen(policy, target.source, policy.action_critic), True),
+        ]
+
+    names = {module: path for path, module in network.named_modules()}
+    wanted = dict(network.named_modules(remove_duplicate=False)).get(name or "") if name else None
+    available: list[str] = []
+    for route, sees_actions in routes:
+        inputs = (observations, actions) if sees_actions else (observations,)
+        called = _modules_run(lambda: route(*inputs), network)  # noqa: B023
+        linear = [
+            module for module in called if isinstance(module, nn.Linear) and module in set(head.modules())
+        ]
+        if name is None and linear:
+            return Layer(route, linear[-1], True, sees_actions)
+        if wanted is not None and wanted in called:
+            return Layer(route, wanted, False, sees_actions)
+        available += [names[module] for module in called if names[module]]
+    cause = "it runs no nn.Linear layer" if name is None else f"it runs no layer called '{name}'"
+    choices = ", ".join(dict.fromkeys(available))
+    remedy = f"Use --features agent:LAYER with one of {choices}" if choices else "Choose other --features"
+    raise InputError(target.source, cause, remedy)

@@ -1,0 +1,24 @@
+"""Progress bars."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from rich.console import Console
+from rich.progress import Progress
+
+from torch_ope.evaluation.pipeline import Stage
+
+
+@contextmanager
+def progress_bars(wanted: bool) -> Iterator[Stage]:
+    """Show a bar for each stage on standard error, if that is a terminal or a notebook."""
+    console = Console(stderr=True)
+    shown = wanted and (console.is_terminal or console.is_jupyter)
+    bars = Progress(console=console, transient=True, disable=not shown)
+
+    def stage(name: str, size: float) -> Callable[[float], None]:
+        return partial(bars.advance, bars.add_task(name, total=size))
+
+    with bars:
+        yield stage
