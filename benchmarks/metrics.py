@@ -1,0 +1,23 @@
+"""How a task's estimates are scored. The spread is its highest true value minus its lowest."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Ties share the mean of their ranks."""
+    return ((values[:, None] > values).sum(1) + (values[:, None] >= values).sum(1)) / 2
+
+
+def score(estimates: Sequence[float | None], truths: Sequence[float]) -> dict[str, float]:
+    """Error, Spearman's rank correlation and regret. A missing estimate has error 1, and ranks last."""
+    truth = np.array(truths)
+    estimate = np.array([-np.inf if value is None else value for value in estimates])
+    spread = np.ptp(truth)
+    ranks = _ranks(estimate)
+    return {
+        "error": float(np.minimum(np.abs(estimate - truth) / spread, 1).mean()),
+        "spearman": float(np.corrcoef(ranks, _ranks(truth))[0, 1]) if np.ptp(ranks) else 0.0,
+        "regret": float((truth.max() - truth[estimate == estimate.max()].mean()) / spread),
+    }
