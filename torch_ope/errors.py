@@ -15,6 +15,11 @@ class InputError(ValueError):
         return "{}: {}. {}.".format(*self.args)
 
 
+def summary(error: Exception) -> str:
+    """The first line of another library's error."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
 @contextmanager
 def reading(path: Path, kind: str) -> Iterator[None]:
     """Turn any failure to parse `path` into an `InputError`; parsers of damaged files raise all sorts."""
@@ -26,9 +31,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        detail = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         remedy = "If the file is cut or damaged, copy or save it again"
-        raise InputError(path, f"cannot be read as {kind} ({detail})", remedy) from error
+        raise InputError(path, f"cannot be read as {kind} ({summary(error)})", remedy) from error
 
 
 def printable(text: str) -> str:

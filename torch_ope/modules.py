@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_ope.errors import InputError
+from torch_ope.errors import InputError, summary
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -26,9 +26,9 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's generators for the CPU and `device`, and put them back afterwards."""
     gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(int(seed))
         for gpu in gpus:
-            torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(seed).get_state(), gpu)
+            torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(int(seed)).get_state(), gpu)
         yield
 
 
@@ -61,7 +61,7 @@ class Frozen:
             return self._function(*moved)
         except (RuntimeError, TypeError, IndexError, ValueError) as error:
             given = " and ".join(f"{x.dtype} {list(x.shape)}" for x in moved)
-            cause = f"failed on a batch of {given} ({str(error).splitlines()[0] if str(error) else error!r})"
+            cause = f"failed on a batch of {given} ({summary(error)})"
             raise InputError(self._source, cause, "Check that it was made for this environment") from error
         finally:
             for part in self._training:

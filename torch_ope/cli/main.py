@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from jsonargparse import ArgumentError
@@ -37,10 +38,20 @@ def _demo(**arguments: Any) -> None:
     _show(run_demo(**arguments), arguments["out"])
 
 
+def _parse(argv: Sequence[str]) -> dict[str, Any]:
+    try:
+        return build_parser().parse_args(argv).as_dict()
+    except UnicodeDecodeError as error:
+        named = [word for before, word in pairwise(argv) if before == "--config" or "--config=" in word]
+        raise InputError(
+            ", ".join(named) or "--config", "it is not UTF-8 text", "Save it as UTF-8"
+        ) from error
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 0, 2 for bad input, or 130 after an interrupt."""
     try:
-        parsed = build_parser().parse_args(argv).as_dict()
+        parsed = _parse(sys.argv[1:] if argv is None else argv)
         arguments = parsed[parsed["command"]]
         del arguments["config"]
         {"demo": _demo, "collect": _collect, "evaluate": _evaluate}[parsed["command"]](**arguments)

@@ -50,10 +50,11 @@ class FeatureRows:
         return -(-len(self.log) // _CHUNK_ROWS)
 
     def __iter__(self) -> Iterator[Chunk]:
-        chunk_bytes = 4 * _CHUNK_ROWS * self.basis.dim * (1 + len(self.targets))
+        size = 0
         for index in range(len(self)):
             chunk = self._cache.get(index) or self._chunk(index)
-            if (index + 1) * chunk_bytes <= _CACHE_BYTES:
+            size += chunk.next_phi.nbytes + chunk.next_phi[0].nbytes
+            if size <= _CACHE_BYTES:
                 self._cache[index] = chunk
             yield chunk
 

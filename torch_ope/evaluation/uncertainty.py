@@ -19,6 +19,12 @@ from torch_ope.linear.ridge import RidgeEmbedding
 _FEWEST_CLUSTERS = 30
 
 
+def _unbiased(terms: Tensor) -> Tensor:
+    """Independent terms [K, n], centred and scaled so that their squares sum to the variance of their sum."""
+    count = terms.shape[1]
+    return (terms - terms.mean(1, keepdim=True)) * math.sqrt(count / max(count - 1, 1))
+
+
 def half_widths(
     rows: FeatureRows, fits: dict[int, RidgeFit], nu0: Tensor, span: Horizon, delta: float
 ) -> dict[int, float]:
@@ -40,7 +46,7 @@ def half_widths(
     for policy, fit in fits.items():
         weights[policy] = fit.q_weights(horizon=span.steps, gamma=span.gamma)
     start_values = torch.cat([(phi.double() @ weights[..., None])[..., 0] for phi in rows.starts()], 1)
-    starts = (start_values - start_values.mean(1, keepdim=True)) / start_values.shape[1]
+    sums, starts = _unbiased(sums), _unbiased(start_values) / start_values.shape[1]
     paired = by_episode and log.start_observations is None
     errors = (sums + starts if paired else torch.cat([sums, starts], 1)).norm(dim=1).tolist()
     return {policy: -NormalDist().inv_cdf(delta / 2) * errors[policy] for policy in fits}

@@ -12,7 +12,10 @@ _MOST_PAIRS = 16_384
 
 
 class OneHot:
-    """Only the logged pairs get a column each. All others share the first, which the log never sets."""
+    """Only the logged pairs get a column each. All others share the first, which the log never sets.
+
+    It is in float64, since float32 sums of many equal probabilities drift.
+    """
 
     def __init__(self, log: Transitions, spaces: Spaces, device: torch.device) -> None:
         if not isinstance(spaces.observation, Discrete) or not isinstance(spaces.action, Discrete):
@@ -34,11 +37,11 @@ class OneHot:
     def logged(self, observations: Tensor, actions: Tensor) -> Tensor:
         rows = torch.arange(len(actions), device=actions.device)
         indices = torch.stack([rows, self._columns(observations, actions)])
-        ones = torch.ones(len(rows), dtype=torch.float32, device=rows.device)
+        ones = torch.ones(len(rows), dtype=torch.float64, device=rows.device)
         return torch.sparse_coo_tensor(indices, ones, (len(rows), self.dim), check_invariants=False)
 
     def expected(self, observations: Tensor, choices: list[Tensor]) -> Tensor:
-        probabilities = torch.stack(choices)
+        probabilities = torch.stack(choices).double()
         columns = self._columns(
             observations[:, None], torch.arange(self._actions, device=observations.device)
         )

@@ -21,7 +21,7 @@ class StateFeatureMap(Protocol):
 
 
 class Basis(Protocol):
-    """The φ that the ridge layer sees: `dim` columns, in float32.
+    """The φ that the ridge layer sees: `dim` columns.
 
     The first `indicators` columns mark disjoint cases, such as each discrete action, and sum to 1. They hold
     the constant that the method needs, and one that the log never sets marks a case that it says nothing of.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-# Long enough to run a GEMM at full rate, short enough to keep its float32 rounding near 1e-7.
+# Long enough to run a GEMM at full rate, short enough to keep its float32 rounding below 1e-6.
 CHUNK_ROWS = 8192
 
 

@@ -79,7 +79,7 @@ def _target(policy: Any, spec: PolicySpec, name: str, run: str, step: int | None
         if policy.uses_sde:
             raise InputError(
                 more.get("path", name),
-                "it explores with gSDE, whose noise lasts across steps, so its samples are not a Markov policy",
+                "its gSDE noise lasts across steps, so its samples are not a Markov policy",
                 "Evaluate its deterministic action, or use action_noise",
             )
         # As in `predict`, a Q-network explores at its saved rate, and a deterministic actor does not at all.

@@ -107,7 +107,7 @@ class SB3Policy(nn.Module):
     def action_critic(self, observations: Tensor, actions: Tensor) -> None:
         """Likewise for a critic of state and action, which was trained on actions scaled to [−1, 1]."""
         if hasattr(self.agent, "critic") and not isinstance(self.action_space, Discrete):
-            scaled = (actions.flatten(1) - self.middle) / self.half_range
+            scaled = (actions.flatten(1).float() - self.middle) / self.half_range
             self.agent.critic(self.normalizer(observations), scaled)
 
 

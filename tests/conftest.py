@@ -1,0 +1,20 @@
+import pytest
+from hypothesis import settings
+
+import torch_ope
+from torch_ope.demo import ENV, RUN
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint():
+    return RUN / "rl_model_8192_steps.zip"
+
+
+@pytest.fixture(scope="session")
+def cartpole_log(tmp_path_factory):
+    path = tmp_path_factory.mktemp("logs") / "cartpole.npz"
+    torch_ope.collect(ENV, RUN, 12_000, stochastic=True, out=path)
+    return path

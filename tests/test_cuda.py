@@ -1,0 +1,71 @@
+"""The same answers on a GPU as on the CPU. These skip where there is none."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import Table, constant, linear_system_log, random_problem
+
+import torch_ope
+from torch_ope import Moments, RidgeEmbedding
+from torch_ope.demo import RUN
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("span", [{"horizon": 20}, {"gamma": 0.9}])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-8), (torch.float32, 1e-3)])
+def test_layer_and_gradients(span, dtype, tolerance):
+    def outputs(device):
+        phi, next_phi, reward, nu0 = (
+            x.to(device, dtype).requires_grad_() for x in random_problem(20_000, 16)
+        )
+        fit = RidgeEmbedding(1.0)(phi, next_phi, reward)
+        value = fit.value(nu0, **span)
+        found = [fit.M, fit.R, value, fit.chi2(nu0, **span), fit.paper_bound(nu0, omega=3.0, **span)]
+        found += torch.autograd.grad(value.sum(), (phi, next_phi, reward))
+        assert {x.device.type for x in found} == {device}
+        return [x.cpu() for x in found]
+
+    torch.testing.assert_close(outputs("cuda"), outputs("cpu"), rtol=tolerance, atol=tolerance)
+
+
+def test_rank_deficient_features():
+    phi, next_phi, reward, _ = random_problem()
+    inputs = torch.cat([phi, phi, 0 * phi], -1), torch.cat([next_phi] * 3, -1), reward
+    layer = RidgeEmbedding(0.0)
+    torch.testing.assert_close(layer(*(x.cuda() for x in inputs)).M.cpu(), layer(*inputs).M)
+
+
+def test_streaming_never_waits_for_the_device():
+    phi, next_phi, reward, nu0 = (x.cuda() for x in random_problem(30_000))
+    layer = RidgeEmbedding().cuda()
+    fit = layer(phi, next_phi, reward)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer.update(phi, next_phi, reward).merge(Moments.of(phi, next_phi, reward, reward))
+        value = fit.value(nu0, horizon=50)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert layer.moments.rows == 60_000 and value.isfinite().all()
+
+
+def same_on_both(*arguments, **options):
+    gpu, cpu = (torch_ope.evaluate(*arguments, device=device, **options) for device in (None, "cpu"))
+    assert gpu.settings["device"] == "cuda"
+    np.testing.assert_allclose([p.interval for p in gpu], [p.interval for p in cpu], rtol=1e-2)
+
+
+def test_continuous_actions():
+    same_on_both(linear_system_log(), [constant(0.5), constant(-0.5)], features=lambda s: s, horizon=30)
+
+
+def test_one_hot_features():
+    policy = Table(np.full((16, 4), 0.25))
+    log = torch_ope.collect("FrozenLake-v1", policy, 20_000, stochastic=True)
+    same_on_both(log, policy, features="onehot", stochastic=True)
+
+
+def test_checkpoints():
+    pytest.importorskip("stable_baselines3")
+    log = torch_ope.collect("CartPole-v1", RUN, 20_000, stochastic=True)
+    same_on_both(log, RUN, stochastic=True, ridge=1e-3, rollouts=2)

@@ -1,0 +1,199 @@
+"""`evaluate` from Python, against values that are known exactly."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from helpers import constant, linear_system_log, linear_system_value
+from torch import nn
+
+import torch_ope
+from torch_ope import InputError, Transitions, evaluate
+from torch_ope.demo import RUN
+from torch_ope.evaluation import rows
+from torch_ope.spaces import Spaces
+
+
+def state(s):
+    return s
+
+
+def joint(s, a):
+    return torch.cat([s, a, a**2], 1)
+
+
+def bounded_log(**kwargs):
+    return replace(linear_system_log(**kwargs), spaces=Spaces(Box(-9, 9, (1,)), Box(-1, 1, (1,))))
+
+
+@pytest.mark.parametrize("features", [state, joint])
+@pytest.mark.parametrize("span", [{"gamma": 0.9}, {"horizon": 30}, {"gamma": 0.9, "horizon": 5}])
+def test_continuous_policies_earn_their_exact_values(features, span):
+    gaussian = lambda s: torch.distributions.Normal(torch.full_like(s, 0.2), 0.2)  # noqa: E731
+    policies_and_moments = [
+        (constant(0.5), (0.5, 0.25)),
+        (constant(-7.0), (-1, 1)),
+        ({"policy": constant(0.0), "action_noise": 0.3}, (0, 0.09)),
+        ({"policy": constant(0.5), "epsilon": 0.4}, (0.3, 0.15 + 0.4 / 3)),
+        (gaussian, (0.2, 0.04)),
+        ({"policy": gaussian, "stochastic": True}, (0.2, 0.08)),
+    ]
+    policies, moments = zip(*policies_and_moments, strict=True)
+    results = evaluate(bounded_log(episodes=4000), policies, features=features, **span)
+    for result, (mean, square) in zip(results, moments, strict=True):
+        truth = linear_system_value(mean, square, span.get("gamma", 1), span.get("horizon", 2000))
+        half_width = np.ptp(result.interval) / 2
+        assert abs(result.value - truth) < 2 * half_width < 1
+        assert result.trust == "ok"
+
+
+@pytest.mark.parametrize(("episodes", "length"), [(60, 20), (4, 500)])
+def test_intervals_cover_when_the_features_are_complete(episodes, length):
+    truth = linear_system_value(0.5, 0.25, 0.9)
+    logs = (linear_system_log(episodes, length, seed) for seed in range(150))
+    intervals = [evaluate(log, constant(0.5), features=joint, gamma=0.9)[0].interval for log in logs]
+    assert 0.87 <= np.mean([low <= truth <= high for low, high in intervals]) <= 0.99
+
+
+def test_termination_ends_the_value_and_truncation_does_not():
+    ones, last = np.ones(3000), np.arange(3000) % 3 == 2
+    states = np.zeros(3000, int)
+    stay = lambda s: torch.zeros_like(s)  # noqa: E731
+    for flags, expected in (((last, 0 * ones), 1 / (1 - 0.99 * 2 / 3)), ((0 * ones, last), 100)):
+        for features in ("onehot", lambda s: s.float()):
+            (result,) = evaluate(Transitions(states, states, ones, states, *flags), stay, features=features)
+            assert result.value == pytest.approx(expected, rel=1e-5)
+
+
+def test_units_of_features_and_rewards_do_not_matter():
+    log = linear_system_log()
+    (plain,) = evaluate(log, constant(0.5), features=joint)
+    odd_units = lambda s, a: joint(s, a).double() * torch.tensor([1e-4, 1e3, 1]) + 50  # noqa: E731
+    (scaled,) = evaluate(replace(log, rewards=1000 * log.rewards), constant(0.5), features=odd_units)
+    assert scaled.value == pytest.approx(1000 * plain.value, rel=1e-4)
+    assert scaled.bound.paper == pytest.approx(1000 * plain.bound.paper, rel=1e-3)
+
+
+def test_the_reported_bound_is_theorem_5_3_in_the_rewards_units():
+    # One state and action: φ = 1 beside the empty column, ω = 1, and M̂ = N / (N + 1).
+    n, states = 5000, np.zeros(5000, int)
+    log = Transitions(states, states, np.full(n, -3.0), states, states, states)
+    (result,) = evaluate(log, torch.zeros_like, features="onehot", gamma=0.9)
+    visits, events = 1 / (1 - 0.9 * n / (n + 1)), np.log(2 * n**2 / 0.05)
+    bracket = np.sqrt(2) + 2 * np.sqrt(2 * 2 * np.log(1 + n / 2) * events) + 4 / 3 * events
+    assert result.bound.center == pytest.approx(-3 * n / (n + 1) * visits)
+    assert result.bound.paper == pytest.approx(3 * 10 * visits / np.sqrt(n + 1) * bracket)
+
+
+def expanding_log(growth):
+    rng = np.random.default_rng(0)
+    s, none = rng.normal(size=(2000, 1)), np.zeros(2000, int)
+    return Transitions(s, none, np.tanh(s), growth * s, none, none, start_observations=s[:50] / 9)
+
+
+@pytest.mark.parametrize("span", [{}, {"horizon": 200}])
+def test_divergence_is_repaired_or_reported(span):
+    policy = lambda s: torch.zeros(len(s), dtype=torch.long)  # noqa: E731
+    (repaired,) = evaluate(expanding_log(1.05), policy, features=state, **span)
+    assert (repaired.trust, repaired.ridge, repaired.bound) == ("weak", 0.1, None)
+    # By symmetry the true value is near 0, whereas the unrepaired fit grows 17,000-fold in 200 steps.
+    assert "diverged" in repaired.reasons[0] and repaired.interval[0] < 0 < repaired.interval[1] < 20
+    (lost,) = evaluate(expanding_log(3.0), policy, features=state, **span)
+    assert (lost.trust, lost.value, lost.interval, lost.bound) == ("unsupported", None, None, None)
+
+
+def test_actions_far_from_a_narrow_log_are_unsupported():
+    log = linear_system_log()
+    (result,) = evaluate(replace(log, actions=0 * log.actions), constant(0.5), features=state)
+    assert (result.trust, result.value) == ("unsupported", None)
+
+
+def test_a_result_depends_on_neither_its_company_nor_the_cache(monkeypatch):
+    log, noisy = bounded_log(), {"policy": constant(0.1), "action_noise": 0.5, "name": "noisy"}
+    alone = evaluate(log, noisy, features=joint)["noisy"]
+    monkeypatch.setattr(rows, "_CACHE_BYTES", 0)
+    others = [{"policy": constant(k / 50), "epsilon": 0.3} for k in range(40)]
+    together = evaluate(log, [*others, noisy], features=joint)["noisy"]
+    assert together.interval == pytest.approx(alone.interval, rel=1e-9)
+    assert evaluate(log, noisy, features=joint, seed=1)["noisy"].value != alone.value
+
+
+def test_a_users_module_is_tapped_and_left_as_it_was(cartpole_log):
+    torch.manual_seed(0)
+    policy = nn.Sequential(
+        nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.ReLU(), nn.Linear(16, 2)
+    ).double()
+    before, random_state = copy.deepcopy(policy.state_dict()), torch.get_rng_state()
+    found = [
+        evaluate(cartpole_log, policy, features=f, epsilon=0.8)[0] for f in ("agent", "agent:3", policy[:4])
+    ]
+    assert found[0].value == found[1].value == pytest.approx(found[2].value, rel=1e-2)
+    assert all(module.training and not module._forward_hooks for module in policy.modules())
+    assert not policy[4]._forward_pre_hooks
+    torch.testing.assert_close(policy.state_dict(), before)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_real_run_is_close_to_its_rollouts(cartpole_log):
+    results = evaluate(cartpole_log, RUN, stochastic=True, rollouts=100)
+    assert [result.step for result in results] == list(range(2048, 16385, 2048))
+    values, truths = np.array([(result.value, result.truth.value) for result in results]).T
+    assert np.abs(values - truths).mean() < 0.15 * np.ptp(truths)
+
+
+def test_rollouts_lift_the_time_limit():
+    idle = lambda s: torch.ones(len(s), dtype=torch.long)  # noqa: E731
+    log = torch_ope.collect("MountainCar-v0", idle, 1000)
+    for span, expected in (({}, -100), ({"horizon": 300}, -300)):
+        (result,) = evaluate(log, idle, features=state, rollouts=2, **span)
+        assert (result.value, result.truth.value) == pytest.approx((expected, expected), rel=1.1e-3)
+
+
+def test_a_log_cannot_name_a_module_to_import(cartpole_log, checkpoint, tmp_path, monkeypatch):
+    (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'marker')!r}, 'w')")
+    monkeypatch.syspath_prepend(tmp_path)
+    log = torch_ope.load_log(cartpole_log)
+    with pytest.raises(InputError, match="--env"):
+        evaluate(replace(log, spaces=replace(log.spaces, env="planted:CartPole-v1")), checkpoint, rollouts=1)
+    assert not (tmp_path / "marker").exists()
+
+
+def test_a_policy_from_another_environment_is_named(cartpole_log, checkpoint):
+    log = torch_ope.load_log(cartpole_log)
+    with pytest.raises(InputError, match=r"8192_steps\.zip.*actions are Discrete\(2\), not Discrete\(3\)"):
+        evaluate(replace(log, spaces=replace(log.spaces, action=Discrete(3))), checkpoint)
+    with pytest.raises(InputError, match=r"shape \(1,\), but .*8192_steps\.zip has Box\(4,\)"):
+        evaluate(linear_system_log(), checkpoint)
+    with pytest.raises(InputError, match="made for Twin-v0, not CartPole-v1"):
+        evaluate(log, {"path": checkpoint, "env": "Twin-v0"})
+    with pytest.raises(InputError, match="'actions' is 2 at row 7"):
+        evaluate(replace(log, spaces=None, actions=np.where(np.arange(len(log)) == 7, 2, 0)), checkpoint)
+    with pytest.raises(InputError, match="outside the bounds"):
+        evaluate(replace(bounded_log(), actions=2 * bounded_log().actions), constant(0.0), features=state)
+
+
+@pytest.mark.parametrize(
+    ("policy", "options", "message"),
+    [
+        (nn.Linear(5, 2), {}, "Linear: failed on a batch"),
+        (nn.Linear(4, 3), {}, r"does not fit the actions, Discrete\(2\)"),
+        (lambda s: (s, s), {}, "returned a tuple"),
+        (lambda s: torch.full((len(s),), 2), {}, "an action outside"),
+        (lambda s: torch.where(s[:, 3:] > 1.5, torch.nan, s[:, :2]), {"features": state}, "NaN"),
+        (lambda s: s[:, :2], {}, "no layers to read"),
+        (nn.Linear(4, 2), {"stochastic": True}, "no distribution"),
+        (nn.Linear(4, 2), {"action_noise": 0.1}, "needs continuous"),
+        (nn.Linear(4, 2), {"features": "onehot"}, "needs discrete"),
+        (nn.Linear(4, 2), {"features": lambda s: s.log()}, "features are NaN"),
+        (nn.Linear(4, 2), {"features": lambda s: s.sum(0)}, "one tensor"),
+        (nn.Linear(4, 2), {"gamma": 1.0}, "--horizon"),
+        (nn.Linear(4, 2), {"epsilon": float("nan")}, "--epsilon"),
+        ([], {}, "none were given"),
+    ],
+)
+def test_misuse_is_named(cartpole_log, policy, options, message):
+    with pytest.raises(InputError, match=message):
+        evaluate(cartpole_log, policy, **options)
