@@ -1,6 +1,8 @@
 """The layer against the paper's formulas, written out literally."""
 
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -236,3 +238,18 @@ def test_misuse_is_named():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_several_wide_policies_after_the_thread_count_is_set():
+    # In a process of its own, since the setting cannot be wholly undone.
+    code = """
+import torch, torch_ope
+torch.set_num_threads(2)
+phi = torch.eye(300, dtype=torch.float64, requires_grad=True)
+fit = torch_ope.RidgeEmbedding(0.0)(phi, torch.rand(4, 300, 300).softmax(-1), torch.ones(300))
+value = fit.value(phi[0], gamma=0.9)
+value.sum().backward()
+print(*value.tolist())
+"""
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, timeout=60).stdout
+    assert list(map(float, output.split())) == pytest.approx([10] * 4, rel=1e-5)

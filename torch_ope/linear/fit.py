@@ -60,8 +60,10 @@ class RidgeFit:
         # Masking the matrix too keeps one singular policy from spoiling the others' gradients.
         system = identity - gamma * torch.where(converges[..., None], matrix, 0.0)
         vector = vector.expand(torch.broadcast_shapes(vector.shape, matrix.shape[:-1]))
-        columns = vector.reshape(*matrix.shape[:-2], -1, len(self.R)).mT
-        solved = torch.linalg.solve_ex(system, columns).result.mT.reshape(vector.shape)
+        systems = system.reshape(-1, *identity.shape)
+        pairs = zip(systems, vector.reshape(len(systems), -1, len(identity)), strict=True)
+        # One at a time: torch's batched LU fails or hangs on the CPU after `torch.set_num_threads`.
+        solved = torch.stack([torch.linalg.solve_ex(a, b.T).result.T for a, b in pairs]).reshape(vector.shape)
         return torch.where(converges, solved, torch.nan)
 
     def _start(self, nu0: Tensor) -> Tensor:

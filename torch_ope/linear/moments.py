@@ -55,9 +55,11 @@ class Moments:
         phi, next_phi, reward = phi.to(dtype), next_phi.to(dtype), reward.to(dtype)
         left = (phi if weights is None else phi * weights.to(dtype)[:, None]).t()
         cross = left @ next_phi if next_phi.ndim == 2 else torch.stack([left @ one for one in next_phi])
-        sums = (left @ torch.stack([reward, torch.ones_like(reward)], 1)).T.double()
-        weight = sums.new_full((), len(phi)) if weights is None else weights.double().sum()
-        gram = (left @ phi.to_dense()).double()
+        dense = phi.to_dense()
+        gram = (left @ dense).double()
+        weighting = torch.ones_like(reward) if weights is None else weights.to(dtype)
+        sums = (torch.stack([weighting * reward, weighting]) @ dense).double()
+        weight = weighting.double().sum()
         return cls(
             gram,
             cross.double(),
