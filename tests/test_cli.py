@@ -53,9 +53,8 @@ def test_flags_and_a_config_file_equal_the_python_api(checkpoint, tmp_path, caps
         "--stochastic",
     )
     assert run("evaluate", *flags, "--out", tmp_path / "flags") == 0
-    config = (
-        f"data: {log}\npolicies:\n- {checkpoint}\n- {inline}\nhorizon: 9\nridge: 1e-3\nstochastic: True\n"
-    )
+    config = f"data: {log}\npolicies:\n- {checkpoint}\n- {inline}\n"
+    config += "horizon: 9\nridge: 1e-3\nstochastic: True\nseed:\n"
     (tmp_path / "job.yaml").write_text(config, encoding="utf-8-sig", newline="\r\n")
     assert (
         run("evaluate", "--config", tmp_path / "job.yaml", "--horizon", 50, "--out", tmp_path / "yaml") == 0
@@ -74,6 +73,7 @@ def test_flags_and_a_config_file_equal_the_python_api(checkpoint, tmp_path, caps
         ("--policies '{path: a.zip, epsilo: 1}'", "'epsilo' is not an option"),
         ("--config job.yaml", "gama"),
         ("--config binary.yaml", "binary.yaml"),
+        ("--policies '{path: a'", "must be YAML"),
         ("--gamma 2", "--gamma: 2.0 is out of range"),
         ("--horizon 0", "--horizon: 0 is out of range"),
         ("--device tpu", "--device: 'tpu' is not available"),
@@ -132,3 +132,9 @@ def test_the_demo_runs_from_a_built_package_outside_the_checkout(tmp_path):
     results = torch_ope.load_results(tmp_path / "out" / "demo")
     assert len(results) == 8 and all(Path(policy.path).is_relative_to(site) for policy in results)
     assert sum(abs(policy.value - policy.truth.value) for policy in results) / 8 < 8
+
+
+def test_a_config_may_name_one_run_without_a_list(checkpoint, tmp_path):
+    (tmp_path / "job.yaml").write_text(f"env: CartPole-v1\npolicies: {checkpoint}\nsteps: 50\n")
+    assert run("collect", "--config", tmp_path / "job.yaml", "--out", tmp_path / "log.npz") == 0
+    assert len(torch_ope.load_log(tmp_path / "log.npz")) == 50

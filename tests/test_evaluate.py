@@ -149,7 +149,7 @@ def test_rollouts_lift_the_time_limit():
     log = torch_ope.collect("MountainCar-v0", idle, 1000)
     for span, expected in (({}, -100), ({"horizon": 300}, -300)):
         (result,) = evaluate(log, idle, features=state, rollouts=2, **span)
-        assert (result.value, result.truth.value) == pytest.approx((expected, expected), rel=1.1e-3)
+        assert (result.value, result.truth.value) == pytest.approx((expected, expected), rel=1.1e-4)
 
 
 def test_a_log_cannot_name_a_module_to_import(cartpole_log, checkpoint, tmp_path, monkeypatch):
@@ -197,3 +197,14 @@ def test_a_policy_from_another_environment_is_named(cartpole_log, checkpoint):
 def test_misuse_is_named(cartpole_log, policy, options, message):
     with pytest.raises(InputError, match=message):
         evaluate(cartpole_log, policy, **options)
+
+
+@pytest.mark.parametrize("discrete", [True, False])
+def test_an_agent_whose_layer_is_dead_is_valued_on_its_actions_alone(discrete):
+    policy = nn.Sequential(nn.Linear(1, 8), nn.ReLU(), nn.Linear(8, 1 + discrete)).requires_grad_(False)
+    policy[0].bias -= 100
+    policy[2].bias[:] = torch.tensor([0.5, 1.0][: 1 + discrete])
+    log = linear_system_log()
+    actions = (log.actions > 0).astype(int) if discrete else log.actions
+    (result,) = evaluate(replace(log, actions=actions, rewards=3 * actions), policy, gamma=0.9)
+    assert result.value == pytest.approx(30 if discrete else 15, rel=1e-3)

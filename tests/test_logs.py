@@ -172,3 +172,8 @@ def test_noise_is_seeded_and_measured_in_half_ranges():
     assert (first.actions != other.actions).all()
     mixed = torch_ope.collect("Pendulum-v1", constant(9.0), 4000, epsilon=0.25)
     assert np.mean(mixed.actions == 2) == pytest.approx(0.75, abs=0.03)
+
+
+def test_collect_refuses_noise_that_it_cannot_apply(checkpoint):
+    with pytest.raises(InputError, match="action_noise needs continuous actions"):
+        torch_ope.collect("CartPole-v1", checkpoint, 10, action_noise=0.5)

@@ -39,7 +39,9 @@ def evaluate(
     if out is not None:
         check_folder(Path(out).expanduser())
     if not isinstance(data, str | PathLike | Transitions):
-        raise InputError("data", f"a {type(data).__name__} is not a log", "Give a path, or a Transitions")
+        raise InputError(
+            "data", f"a value of type {type(data).__name__} is not a log", "Give a path, or a Transitions"
+        )
     environment = None if settings.env is None else Environment(settings.env)
     time_limit = None if environment is None else environment.time_limit
     log = data if isinstance(data, Transitions) else load_log(data, time_limit)

@@ -1,7 +1,7 @@
 """What users can set. Free of torch, so that `--help` answers at once."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -81,6 +81,10 @@ class CommonOptions:
     device: str | None = None
 
     def __post_init__(self) -> None:
+        # None, as from a YAML key left empty, means the default.
+        for field in fields(self):
+            if getattr(self, field.name) is None:
+                object.__setattr__(self, field.name, field.default)
         check_number("seed", self.seed, 0, 2**32 - 1, whole=True)
 
     @property

@@ -1,11 +1,26 @@
 """The parser. Flags and YAML keys have the same names."""
 
+import argparse
 from typing import Any
 
-from jsonargparse import ArgumentParser
+import yaml
+from jsonargparse import ArgumentParser, get_loader
 
 from torch_ope import __version__
 from torch_ope.options import CommonOptions, EvaluateOptions
+
+DEMO_OUT = "out/demo"
+
+
+class _PolicyEntries(argparse.Action):
+    """Words are paths, except for mappings in braces. A config file's value is passed on as it stands."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        try:
+            entries = [get_loader("yaml")(word) if word.startswith("{") else word for word in values]
+        except yaml.YAMLError as error:
+            raise argparse.ArgumentError(self, f"an entry in braces must be YAML: {error}") from error
+        setattr(namespace, self.dest, entries)
 
 
 def _command(description: str) -> ArgumentParser:
@@ -17,7 +32,7 @@ def _command(description: str) -> ArgumentParser:
 def _add_policies(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--policies",
-        type=dict[str, Any] | str,
+        action=_PolicyEntries,
         nargs="+",
         required=True,
         metavar="PATH",
@@ -49,7 +64,7 @@ def build_parser() -> ArgumentParser:
     collect.add_class_arguments(CommonOptions, as_group=False, skip={"stochastic"})
 
     demo = _command("Evaluate a small training run that ships with the package, beside its true values.")
-    demo.add_argument("--out", type=str, default="out/demo", help="A folder for the log and the results.")
+    demo.add_argument("--out", type=str, default=DEMO_OUT, help="A folder for the log and the results.")
     demo.add_class_arguments(CommonOptions, as_group=False, skip=set(CommonOptions().policy_defaults))
 
     parser = ArgumentParser(

@@ -1,15 +1,16 @@
 """The entry point of `torch-ope`."""
 
+import io
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
 from jsonargparse import ArgumentError
 
 import torch_ope
-from torch_ope.cli.arguments import build_parser
+from torch_ope.cli.arguments import DEMO_OUT, build_parser
 from torch_ope.errors import InputError, printable
 
 
@@ -32,10 +33,14 @@ def _collect(**arguments: Any) -> None:
     _say(f"Wrote {len(log):,} transitions in {len(log.first_rows):,} episodes to {arguments['out']}")
 
 
-def _demo(**arguments: Any) -> None:
+def _demo(out: str | None, **arguments: Any) -> None:
     from torch_ope.demo.job import run_demo
 
-    _show(run_demo(**arguments), arguments["out"])
+    out = out or DEMO_OUT
+    _show(run_demo(out, **arguments), out)
+
+
+_COMMANDS: dict[str, Callable[..., None]] = {"demo": _demo, "collect": _collect, "evaluate": _evaluate}
 
 
 def _parse(argv: Sequence[str]) -> dict[str, Any]:
@@ -50,11 +55,13 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 0, 2 for bad input, or 130 after an interrupt."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         parsed = _parse(sys.argv[1:] if argv is None else argv)
         arguments = parsed[parsed["command"]]
         del arguments["config"]
-        {"demo": _demo, "collect": _collect, "evaluate": _evaluate}[parsed["command"]](**arguments)
+        _COMMANDS[parsed["command"]](**arguments)
     except ArgumentError as error:
         lines = [*f"error: {error}".splitlines(), "Add --help to see the options."]
         print(*map(printable, lines), sep="\n", file=sys.stderr)

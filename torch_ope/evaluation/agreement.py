@@ -42,7 +42,8 @@ def conform(
     spaces, owner = declared_spaces(targets, environment, log) or _guess(log, targets, device)
     log = log.conformed(spaces, owner)
     for target in targets:
-        target.check(torch.as_tensor(log.observations[:3], device=device), spaces.action)
+        # A policy that does not fit should fail now, and not after the others' work.
+        target.sample(torch.as_tensor(log.observations[:3], device=device), spaces.action)
     return log, spaces
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from importlib import metadata
 
 import gymnasium
 import torch
@@ -67,7 +66,7 @@ def run(
             advance(1)
 
     settings = asdict(replace(options, device=str(device))) | {"features": feature_name(features)}
-    versions = {"torch_ope": __version__} | {name: metadata.version(name) for name in ("torch", "gymnasium")}
+    versions = {"torch_ope": __version__, "torch": str(torch.__version__), "gymnasium": gymnasium.__version__}
     return Results(tuple(found[target.name] for target in targets), summary, settings, versions)
 
 

@@ -16,7 +16,7 @@ from torch_ope.modules import seeded
 from torch_ope.policies.target import Target
 
 # A discounted rollout stops once less than this share of the weight is left.
-_TAIL = 1e-3
+_TAIL = 1e-4
 
 
 def _actor(target: Target, environment: Environment, device: torch.device) -> Actor:

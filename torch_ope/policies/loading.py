@@ -90,7 +90,7 @@ def _target(policy: Any, spec: PolicySpec, name: str, run: str, step: int | None
     spaces = None
     if hasattr(policy, "observation_space") and hasattr(policy, "action_space"):
         observation, action = (supported(s, name) for s in (policy.observation_space, policy.action_space))
-        spaces = Spaces(observation, action, spec.env)
+        spaces = Spaces(observation, action, None if spec.env is None else str(spec.env))
     return Target(
         policy,
         name=name + manner if spec.name is None else str(spec.name),
@@ -160,7 +160,9 @@ def _from_object(policy: Any, spec: PolicySpec, device: str | torch.device) -> T
             raise InputError(name, cause, "Name the statistics with normalizer=FILE")
         policy, step = SB3Policy(archive, normalizer).to(device), archive.step
     elif not callable(policy):
-        raise InputError("--policies", f"a {name} is not a policy", "Give a path, or an nn.Module")
+        raise InputError(
+            "--policies", f"an entry of type {name} is not a policy", "Give a path, or an nn.Module"
+        )
     elif spec.normalizer is not None and _chosen_normalizer(spec) is not None:
         raise InputError(
             name, "normalizer applies to Stable-Baselines3 agents", "Normalise inside the module"

@@ -65,15 +65,6 @@ class Target:
             raise InputError(self.source, cause, "Use epsilon or action_noise, or return a Distribution")
         return output
 
-    def check(self, observations: Tensor, space: Space) -> None:
-        """Refuse settings and outputs that do not suit `space`, before any long computation."""
-        if isinstance(space, Discrete) and self.action_noise:
-            raise InputError(self.source, "action_noise needs continuous actions", "Use epsilon")
-        if isinstance(space, Box) and (self.epsilon or self.action_noise) and not space.is_bounded():
-            raise InputError(self.source, "epsilon and action_noise need bounded actions", "Pass --env")
-        if not self.sample(observations, space).isfinite().all():
-            raise InputError(self.source, "it returned NaN or infinite actions", "Check its weights")
-
     def _misfit(self, output: Any, space: Space) -> InputError:
         shown = f"{output.dtype} {list(output.shape)}" if isinstance(output, Tensor) else repr(output)
         cause = f"it returned {shown}, which does not fit the actions, {describe(space)}"
@@ -81,6 +72,8 @@ class Target:
 
     def probabilities(self, observations: Tensor, space: Discrete) -> Tensor:
         """π(a | s) for discrete actions, [N, A]."""
+        if self.action_noise:
+            raise InputError(self.source, "action_noise needs continuous actions", "Use epsilon")
         rows, n = len(observations), int(space.n)
         output = self.output(observations)
         if isinstance(output, Distribution) and not isinstance(output, Categorical):
@@ -99,6 +92,8 @@ class Target:
 
     def draws(self, observations: Tensor, space: Box, count: int) -> Tensor:
         """`count` continuous actions for each observation, [count, N, *shape]."""
+        if (self.epsilon or self.action_noise) and not space.is_bounded():
+            raise InputError(self.source, "epsilon and action_noise need bounded actions", "Pass --env")
         output = self.output(observations)
         if isinstance(output, Tensor):
             actions = output[None]
@@ -122,10 +117,11 @@ class Target:
 
     def sample(self, observations: Tensor, space: Space) -> Tensor:
         """One action for each observation, as an environment takes it."""
-        if isinstance(space, Box):
-            return self.draws(observations, space, 1)[0]
-        probabilities = self.probabilities(observations, space)
-        if probabilities.isnan().any():
+        if isinstance(space, Discrete):
+            choice = self.probabilities(observations, space)
+        else:
+            choice = self.draws(observations, space, 1)[0]
+        if not choice.isfinite().all():
             cause = f"it returned NaN, or an action outside {describe(space)}"
             raise InputError(self.source, cause, "Check its weights, and that it suits this environment")
-        return torch.multinomial(probabilities, 1)[:, 0]
+        return torch.multinomial(choice, 1)[:, 0] if isinstance(space, Discrete) else choice
