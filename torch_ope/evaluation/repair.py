@@ -14,7 +14,9 @@ from torch_ope.linear.ridge import RidgeEmbedding
 # At a ridge as large as the features' variance, little but the log's average is left of the fit.
 _LARGEST_RIDGE = 1.0
 # A policy that earns the most possible is estimated a little above that about half the time.
-_RANGE_SLACK = 0.02
+# The slack is a share of the limit crossed: a share of the whole range could exceed the policies' values.
+_LIMIT_SLACK = 0.02
+_SLACK_AT_ZERO = 1e-4
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,10 @@ class Quantity:
         """Each policy's value, or None where its powers of M̂ grow or its value is impossible."""
         values = fit.value(nu0, horizon=self.span.steps, gamma=self.span.gamma)
         low, high = self.range
-        possible = (values - (low + high) / 2).abs() <= (0.5 + _RANGE_SLACK) * (high - low)
+        slack = _SLACK_AT_ZERO * (high - low)
+        possible = (values >= (1 + _LIMIT_SLACK) * low - slack) & (
+            values <= (1 + _LIMIT_SLACK) * high + slack
+        )
         # The true M never grows. Allow M̂ to grow by less than a factor of e over the horizon's length.
         sound = possible & fit.radius_below(math.exp(1 / self.span.length))
         return [value if ok else None for value, ok in zip(values.tolist(), sound.tolist(), strict=True)]
