@@ -211,8 +211,8 @@ def test_an_agent_whose_layer_is_dead_is_valued_on_its_actions_alone(discrete):
 
 
 def test_an_impossible_value_is_not_clipped_into_first_place():
-    # No reward is above 0, yet a straight line through them reaches +0.1 at the start state.
+    # No reward is above 0, yet a straight line through them reaches +10 at the start state.
     s, none = np.linspace(1, 100, 2000)[:, None], np.zeros(2000, int)
-    log = Transitions(s, none, 1 - s, s, none + 1, none, start_observations=np.array([[0.9]]))
+    log = Transitions(s, none, 1 - s, s, none + 1, none, start_observations=np.array([[-9.0]]))
     (result,) = evaluate(log, lambda s: torch.zeros(len(s), dtype=torch.long), features=state)
     assert result.trust == "weak" and result.value < 0
