@@ -216,3 +216,10 @@ def test_an_impossible_value_is_not_clipped_into_first_place():
     log = Transitions(s, none, 1 - s, s, none + 1, none, start_observations=np.array([[-9.0]]))
     (result,) = evaluate(log, lambda s: torch.zeros(len(s), dtype=torch.long), features=state)
     assert result.trust == "weak" and result.value < 0
+
+
+def test_options_are_never_dropped_for_a_loaded_policy(cartpole_log, checkpoint):
+    loaded = torch_ope.load_policies(checkpoint, epsilon=0.9)
+    assert evaluate(cartpole_log, loaded)[0] == evaluate(cartpole_log, checkpoint, epsilon=0.9)[0]
+    with pytest.raises(InputError, match="Pass epsilon to load_policies"):
+        evaluate(cartpole_log, torch_ope.load_policies(checkpoint), epsilon=0.9)

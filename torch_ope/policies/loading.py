@@ -42,6 +42,9 @@ def load_policies(
 
 def _load(entry: Any, defaults: dict[str, Any], device: str | torch.device) -> list[Target]:
     if isinstance(entry, Target):
+        if given := [key for key, value in defaults.items() if value]:
+            cause = f"it is already loaded, so {given[0]} cannot be applied to it"
+            raise InputError(entry.source, cause, f"Pass {given[0]} to load_policies instead")
         return [entry]
     if isinstance(entry, PolicySpec):
         entry = asdict(entry)
