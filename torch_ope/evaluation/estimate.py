@@ -75,9 +75,12 @@ def _gather(rows: FeatureRows, advance: Callable[[float], None]) -> tuple[Moment
 def _mismatch(found: StableFit, nu0: Tensor, indicators: int, quantity: Quantity) -> tuple[float, float]:
     """The restricted χ², and the discounted number of visits to indicators that the log never sets."""
     fit, span = found.fit, quantity.span
+    chi2 = fit.chi2(nu0, horizon=span.steps, gamma=span.gamma).item()
     never = fit.moments.gram.diagonal()[:indicators] == 0
+    if not never.any():
+        return chi2, 0.0
     visits = fit.occupancy(nu0, horizon=span.steps, gamma=span.gamma)[:indicators]
-    return fit.chi2(nu0, horizon=span.steps, gamma=span.gamma).item(), (visits * never).abs().sum().item()
+    return chi2, visits[never].abs().sum().item()
 
 
 def _result(target: Target, judged: verdict.Verdict, **numbers: Any) -> PolicyResult:

@@ -14,7 +14,7 @@ from torch_ope.policies.target import Target
 from torch_ope.spaces import Space
 
 # Noise in a successor's sampled action averages out over the log, as the transitions' own noise does.
-# Noise in ν₀ does not, so the start states get at least this many draws between them.
+# Noise in ν₀ does not, so the start states share about this many draws, up to 1,024 each.
 _NEXT_DRAWS = 2
 _START_DRAWS = 16_384
 _CHUNK_ROWS = 4096

@@ -32,8 +32,10 @@ def half_widths(
     log, device = rows.log, rows.device
     # The rows' influences sum to 0, so a few long episodes would show no noise at all. Cut those up.
     by_episode = len(log.first_rows) >= _FEWEST_CLUSTERS
-    blocks = torch.arange(len(log)) * _FEWEST_CLUSTERS // len(log)
-    clusters = (torch.as_tensor(log.episodes) if by_episode else blocks).to(device)
+    if by_episode:
+        clusters = torch.as_tensor(log.episodes, device=device)
+    else:
+        clusters = torch.arange(len(log), device=device) * _FEWEST_CLUSTERS // len(log)
 
     influences = {policy: Influence.of(fit, nu0[policy], span) for policy, fit in fits.items()}
     sums = nu0.new_zeros(len(nu0), int(clusters[-1]) + 1)

@@ -1,6 +1,5 @@
 """Reading a frozen layer out of an agent."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +26,7 @@ class Layer:
     reads_input: bool
     sees_actions: bool
 
-    def __call__(self, observations: Tensor, actions: Tensor | None = None) -> Any:
+    def __call__(self, *sample: Tensor) -> Any:
         found = []
 
         def keep(_: nn.Module, inputs: tuple[Any, ...], output: Any = None) -> None:
@@ -38,19 +37,17 @@ class Layer:
             self.module.register_forward_pre_hook if self.reads_input else self.module.register_forward_hook
         )
         with register(keep), suppress(_Reached):
-            self.route(
-                *((observations, actions) if self.sees_actions and actions is not None else (observations,))
-            )
+            self.route(*(sample if self.sees_actions else sample[:1]))
         return found[0] if found else None
 
 
-def _modules_run(route: Callable[[], Any], network: nn.Module) -> list[nn.Module]:
+def _modules_run(route: Frozen, inputs: tuple[Tensor, ...], network: nn.Module) -> list[nn.Module]:
     """The parts of `network` that `route` calls, in the order in which they finish."""
     called: list[nn.Module] = []
     with ExitStack() as hooks:
         for module in network.modules():
             hooks.enter_context(module.register_forward_hook(lambda module, *_: called.append(module)))
-        route()
+        route(*inputs)
     return called
 
 
@@ -72,14 +69,13 @@ def agent_layer(target: Target, name: str | None, observations: Tensor, actions:
         ]
 
     names = {module: path for path, module in network.named_modules()}
-    wanted = dict(network.named_modules(remove_duplicate=False)).get(name or "") if name else None
+    wanted = dict(network.named_modules(remove_duplicate=False)).get(name) if name else None
+    head_layers = {module for module in head.modules() if isinstance(module, nn.Linear)}
     available: list[str] = []
     for route, sees_actions in routes:
         inputs = (observations, actions) if sees_actions else (observations,)
-        called = _modules_run(lambda: route(*inputs), network)  # noqa: B023
-        linear = [
-            module for module in called if isinstance(module, nn.Linear) and module in set(head.modules())
-        ]
+        called = _modules_run(route, inputs, network)
+        linear = [module for module in called if module in head_layers]
         if name is None and linear:
             return Layer(route, linear[-1], True, sees_actions)
         if wanted is not None and wanted in called:

@@ -62,7 +62,7 @@ class RidgeFit:
         vector = vector.expand(torch.broadcast_shapes(vector.shape, matrix.shape[:-1]))
         systems = system.reshape(-1, *identity.shape)
         pairs = zip(systems, vector.reshape(len(systems), -1, len(identity)), strict=True)
-        # One at a time: torch's batched LU fails or hangs on the CPU after `torch.set_num_threads`.
+        # One at a time: torch's batched LU fails on the CPU after `torch.set_num_threads`.
         solved = torch.stack([torch.linalg.solve_ex(a, b.T).result.T for a, b in pairs]).reshape(vector.shape)
         return torch.where(converges, solved, torch.nan)
 

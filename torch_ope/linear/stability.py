@@ -10,7 +10,7 @@ _SQUARINGS = 22
 def spectral_radius(matrix: Tensor) -> Tensor:
     """ρ of [..., d, d], to about 1e-6, by Gelfand's formula ‖Mⁿ‖^(1/n) with n = 2²².
 
-    Squaring is several times faster than `eigvals`, and unlike it never leaves a GPU.
+    Squaring is faster than `eigvals`, and unlike it never leaves a GPU.
     """
     log_radius = torch.zeros_like(matrix[..., 0, 0])
     for squaring in range(_SQUARINGS + 1):

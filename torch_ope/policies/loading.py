@@ -4,7 +4,7 @@ import io
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from torch_ope.policies.target import Target
 from torch_ope.policies.vec_normalize import Normalizer, load_normalizer
 from torch_ope.spaces import Spaces, supported
 
-PolicyLike = str | os.PathLike[str] | PolicySpec | Mapping[str, Any] | Policy | Target
+PolicyLike = str | os.PathLike[str] | Mapping[str, Any] | Policy | Target
 """A path, a policy, a live Stable-Baselines3 model, or a mapping of `path` or `policy` and options."""
 
 
@@ -46,9 +46,7 @@ def _load(entry: Any, defaults: dict[str, Any], device: str | torch.device) -> l
             cause = f"it is already loaded, so {given[0]} cannot be applied to it"
             raise InputError(entry.source, cause, f"Pass {given[0]} to load_policies instead")
         return [entry]
-    if isinstance(entry, PolicySpec):
-        entry = asdict(entry)
-    elif not isinstance(entry, Mapping):
+    if not isinstance(entry, Mapping):
         entry = {"path" if isinstance(entry, str | os.PathLike) else "policy": entry}
     options = {key: value for key, value in [*defaults.items(), *entry.items()] if value is not None}
     policy = options.pop("policy", None)

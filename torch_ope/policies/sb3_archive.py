@@ -6,6 +6,7 @@ import json
 import re
 import zipfile
 from dataclasses import dataclass
+from functools import cached_property
 from typing import IO, Any
 
 import numpy as np
@@ -77,7 +78,7 @@ class Archive:
     def step(self) -> int:
         return int(self.data.get("num_timesteps", 0))
 
-    @property
+    @cached_property
     def spaces(self) -> Spaces:
         return Spaces(
             _space(self.data["observation_space"], self.source, needs_bounds=False),
