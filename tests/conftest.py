@@ -3,6 +3,7 @@ from hypothesis import settings
 
 import torch_ope
 from torch_ope.demo import ENV, RUN
+from torch_ope.training.recipe import RECIPES, Recipe
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -18,3 +19,9 @@ def cartpole_log(tmp_path_factory):
     path = tmp_path_factory.mktemp("logs") / "cartpole.npz"
     torch_ope.collect(ENV, RUN, 12_000, stochastic=True, out=path)
     return path
+
+
+@pytest.fixture
+def brief_training(monkeypatch):
+    """The default effort, cut to about a second."""
+    monkeypatch.setitem(RECIPES, "default", Recipe((48, 48), 140, (48, 48), 140, 6000))

@@ -12,6 +12,8 @@ import pytest
 import torch_ope
 from torch_ope.cli.main import main
 
+pytestmark = pytest.mark.usefixtures("brief_training")
+
 ROOT = Path(__file__).parent.parent
 
 

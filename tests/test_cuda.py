@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import Table, constant, linear_system_log, random_problem
+from helpers import Table, constant, linear_system_log, linear_system_value, random_problem
 
 import torch_ope
 from torch_ope import Moments, RidgeEmbedding
@@ -68,4 +68,16 @@ def test_one_hot_features():
 def test_checkpoints():
     pytest.importorskip("stable_baselines3")
     log = torch_ope.collect("CartPole-v1", RUN, 20_000, stochastic=True)
-    same_on_both(log, RUN, stochastic=True, ridge=1e-3, rollouts=2)
+    same_on_both(log, RUN, features="agent", stochastic=True, ridge=1e-3, rollouts=2)
+
+
+@pytest.mark.parametrize("objective", ["td", "bellman+bcrl"])
+def test_training_on_the_gpu_repeats_and_serves_the_cpu(objective, brief_training, tmp_path):
+    log, policy = linear_system_log(episodes=1000), constant(0.5)
+    first, second = (
+        torch_ope.train(log, policy, gamma=0.9, objective=objective, out=out) for out in (None, tmp_path)
+    )
+    torch.testing.assert_close(first.weights, second.weights, rtol=0, atol=0)
+    for device in ("cuda", "cpu"):
+        (result,) = torch_ope.evaluate(log, policy, features=tmp_path, gamma=0.9, device=device)
+        assert result.value == pytest.approx(linear_system_value(0.5, 0.25, 0.9), rel=0.1)

@@ -16,6 +16,8 @@ from torch_ope.demo import RUN
 from torch_ope.evaluation import rows
 from torch_ope.spaces import Spaces
 
+pytestmark = pytest.mark.usefixtures("brief_training")
+
 
 def state(s):
     return s
@@ -138,7 +140,7 @@ def test_a_users_module_is_tapped_and_left_as_it_was(cartpole_log):
 
 
 def test_a_real_run_is_close_to_its_rollouts(cartpole_log):
-    results = evaluate(cartpole_log, RUN, stochastic=True, rollouts=100)
+    results = evaluate(cartpole_log, RUN, features="agent", stochastic=True, rollouts=100)
     assert [result.step for result in results] == list(range(2048, 16385, 2048))
     values, truths = np.array([(result.value, result.truth.value) for result in results]).T
     assert np.abs(values - truths).mean() < 0.15 * np.ptp(truths)
@@ -183,7 +185,7 @@ def test_a_policy_from_another_environment_is_named(cartpole_log, checkpoint):
         (lambda s: (s, s), {}, "returned a tuple"),
         (lambda s: torch.full((len(s),), 2), {}, "an action outside"),
         (lambda s: torch.where(s[:, 3:] > 1.5, torch.nan, s[:, :2]), {"features": state}, "NaN"),
-        (lambda s: s[:, :2], {}, "no layers to read"),
+        (lambda s: s[:, :2], {"features": "agent"}, "no layers to read"),
         (nn.Linear(4, 2), {"stochastic": True}, "no distribution"),
         (nn.Linear(4, 2), {"action_noise": 0.1}, "needs continuous"),
         (nn.Linear(4, 2), {"features": "onehot"}, "needs discrete"),
@@ -206,7 +208,9 @@ def test_an_agent_whose_layer_is_dead_is_valued_on_its_actions_alone(discrete):
     policy[2].bias[:] = torch.tensor([0.5, 1.0][: 1 + discrete])
     log = linear_system_log()
     actions = (log.actions > 0).astype(int) if discrete else log.actions
-    (result,) = evaluate(replace(log, actions=actions, rewards=3 * actions), policy, gamma=0.9)
+    (result,) = evaluate(
+        replace(log, actions=actions, rewards=3 * actions), policy, features="agent", gamma=0.9
+    )
     assert result.value == pytest.approx(30 if discrete else 15, rel=1e-3)
 
 

@@ -50,9 +50,9 @@ def test_files_as_other_tools_save_them_give_the_same_estimate(cartpole_log, che
         for name, array in arrays.items():
             file.create_dataset(name, data=array, compression="gzip")
         file["metadata/algorithm"] = "PPO"
-    expected = torch_ope.evaluate(cartpole_log, checkpoint, stochastic=True)[0]
+    expected = torch_ope.evaluate(cartpole_log, checkpoint, features="agent", stochastic=True)[0]
     for path in tmp_path.iterdir():
-        (found,) = torch_ope.evaluate(path, checkpoint, stochastic=True)
+        (found,) = torch_ope.evaluate(path, checkpoint, features="agent", stochastic=True)
         assert (found.value, found.interval) == (expected.value, expected.interval)
 
 

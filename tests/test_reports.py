@@ -23,7 +23,9 @@ STORED = Path(__file__).parent / "stored"
 
 @pytest.fixture(scope="module")
 def results(cartpole_log):
-    found = torch_ope.evaluate(cartpole_log, RUN, stochastic=True, rollouts=3, seed=np.int64(0))
+    found = torch_ope.evaluate(
+        cartpole_log, RUN, features="agent", stochastic=True, rollouts=3, seed=np.int64(0)
+    )
     lost = replace(found[2], value=None, interval=None, bound=None, trust="unsupported", reasons=("why",))
     return replace(found, policies=(*found.policies[:2], lost, *found.policies[3:]))
 

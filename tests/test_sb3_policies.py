@@ -136,7 +136,7 @@ def test_every_agent_evaluates_its_own_log(name, tmp_path):
             env_id, lambda: shifted_bounds(gymnasium.make(AGENTS[name][1]).unwrapped), max_episode_steps=10
         )
     log = torch_ope.collect(env_id, tmp_path, 6000, epsilon=0.5)
-    (result,) = torch_ope.evaluate(log, tmp_path, epsilon=0.5, horizon=10, rollouts=400)
+    (result,) = torch_ope.evaluate(log, tmp_path, features="agent", epsilon=0.5, horizon=10, rollouts=400)
     assert result.value == pytest.approx(result.truth.value, rel=0.15)
 
 

@@ -12,10 +12,14 @@ if TYPE_CHECKING:
     from torch_ope.errors import InputError as InputError
     from torch_ope.evaluation.results import PolicyResult as PolicyResult
     from torch_ope.evaluation.results import Results as Results
+    from torch_ope.features.learned import LearnedFeatures as LearnedFeatures
+    from torch_ope.features.learned import load_features as load_features
+    from torch_ope.features.learned import save_features as save_features
     from torch_ope.features.protocol import FeatureMap as FeatureMap
     from torch_ope.features.protocol import StateFeatureMap as StateFeatureMap
     from torch_ope.jobs import collect as collect
     from torch_ope.jobs import evaluate as evaluate
+    from torch_ope.jobs import train as train
     from torch_ope.linear.fit import RidgeFit as RidgeFit
     from torch_ope.linear.fqi import fitted_q_iteration as fitted_q_iteration
     from torch_ope.linear.moments import Moments as Moments
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "FeatureMap": "features.protocol",
     "InputError": "errors",
+    "LearnedFeatures": "features.learned",
     "Moments": "linear.moments",
     "Policy": "policies.protocol",
     "PolicyResult": "evaluation.results",
@@ -41,12 +46,15 @@ _HOMES = {
     "collect": "jobs",
     "evaluate": "jobs",
     "fitted_q_iteration": "linear.fqi",
+    "load_features": "features.learned",
     "load_log": "data.storage",
     "load_policies": "policies.loading",
     "load_results": "report.results_file",
     "print_results": "report.terminal",
+    "save_features": "features.learned",
     "save_log": "data.storage",
     "save_results": "report.folder",
+    "train": "jobs",
 }
 __all__ = list(_HOMES)
 

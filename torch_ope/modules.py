@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_ope.errors import InputError, summary
+from torch_ope.observations import Observations, each, parts
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -32,11 +34,23 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
+@cache
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
+    """Matrix products in bfloat16, where the hardware has it."""
+    return torch.autocast(device.type, torch.bfloat16, wanted and _has_bfloat16(device))
+
+
 class Frozen:
     """Calls a network in eval mode, with the inputs moved to the device and precision of its weights.
 
     An `input_dtype` attribute overrides that precision. `method` is called in place of the network, where
-    given. A failure inside becomes an `InputError` that names `source`.
+    given. A failure inside becomes an `InputError` that names `source`. Gradients need `gradients` set.
     """
 
     def __init__(
@@ -44,6 +58,7 @@ class Frozen:
     ) -> None:
         self._function = method or network
         self._source = source
+        self.gradients = False
         module = network if isinstance(network, nn.Module) else nn.Module()
         self._training = [part for part in module.modules() if part.training]
         weight = next(
@@ -52,15 +67,18 @@ class Frozen:
         self._device = None if weight is None else weight.device
         self._dtype = getattr(network, "input_dtype", torch.float32 if weight is None else weight.dtype)
 
-    @torch.no_grad()
-    def __call__(self, *inputs: Tensor) -> Any:
-        moved = [x.to(self._device, self._dtype if x.is_floating_point() else None) for x in inputs]
+    def _moved(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
+
+    def __call__(self, *inputs: Observations) -> Any:
+        moved = [each(self._moved, batch) for batch in inputs]
         for part in self._training:
             part.training = False
         try:
-            return self._function(*moved)
-        except (RuntimeError, TypeError, IndexError, ValueError) as error:
-            given = " and ".join(f"{x.dtype} {list(x.shape)}" for x in moved)
+            with torch.set_grad_enabled(self.gradients and torch.is_grad_enabled()):
+                return self._function(*moved)
+        except (RuntimeError, TypeError, LookupError, ValueError, AttributeError) as error:
+            given = " and ".join(f"{x.dtype} {list(x.shape)}" for batch in moved for x in parts(batch))
             cause = f"failed on a batch of {given} ({summary(error)})"
             raise InputError(self._source, cause, "Check that it was made for this environment") from error
         finally:

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch_ope.errors import InputError
 
+EFFORTS = ("fast", "default", "thorough")
+
 
 def check_number(
     name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False, strict: bool = False
@@ -26,6 +28,11 @@ def check_number(
             wanted = f"{'strictly ' if strict else ''}between {low} and {high}"
         kind = "whole number" if whole else "number"
         raise InputError(f"--{name}", f"{value!r} is out of range", f"Give a {kind} {wanted}")
+
+
+def _check_flag(name: str, value: Any) -> None:
+    if value not in (None, True, False):
+        raise InputError(f"--{name}", f"{value!r} is not a boolean", "Give true or false")
 
 
 @dataclass(frozen=True)
@@ -56,8 +63,7 @@ class PolicySpec:
         check_number("step", self.step, 0, whole=True)
         check_number("epsilon", self.epsilon, 0, 1)
         check_number("action_noise", self.action_noise, 0)
-        if self.stochastic not in (None, True, False):
-            raise InputError("--stochastic", f"{self.stochastic!r} is not a boolean", "Give true or false")
+        _check_flag("stochastic", self.stochastic)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +75,7 @@ class CommonOptions:
         epsilon: The probability of a uniformly random action.
         action_noise: The standard deviation, in half-ranges, of Gaussian noise added before clipping.
         normalizer: A VecNormalize file for every policy, or "none". By default each one's own is found.
-        seed: Seeds sampled actions and environments.
+        seed: Seeds training, sampled actions and environments.
         device: Such as cpu or cuda:0. By default CUDA, where there is one.
     """
 
@@ -94,35 +100,69 @@ class CommonOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(CommonOptions):
-    """How to evaluate.
+class TrainOptions(CommonOptions):
+    """What to value, and how to train features for it.
 
     Args:
         gamma: The discount. With neither this nor a horizon, 0.99.
         horizon: The number of rewards to sum. Alone, it gives the plain episode return.
-        ridge: The ridge, as a share of the features' mean variance. It is raised where a fit diverges.
-        delta: Intervals and bounds are for a confidence of 1 - delta.
-        env: A Gymnasium id. It supplies spaces where the files lack them, and runs the rollouts.
-        rollouts: Also run each policy for this many episodes, to show its true value.
+        env: A Gymnasium id. It supplies spaces where the files lack them, and runs any rollouts.
+        effort: Trades time for accuracy: fast, default or thorough.
+        objective: What features are trained for: td, bellman, bcrl, or several joined by +.
+        encoder: Build on the last policy's own network: agent or agent:LAYER. By default, start from scratch.
+        finetune: Train a copy of that network too, instead of keeping it frozen.
     """
 
     gamma: float | None = None
     horizon: int | None = None
-    ridge: float = 1e-7
-    delta: float = 0.05
     env: str | None = None
-    rollouts: int = 0
+    effort: str = "default"
+    objective: str = "td"
+    encoder: str | None = None
+    finetune: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("horizon", self.horizon, 1, 100_000, whole=True)
         check_number("gamma", self.gamma, 0, 1)
-        check_number("ridge", self.ridge, 0, strict=True)
-        check_number("delta", self.delta, 0, 1, strict=True)
-        check_number("rollouts", self.rollouts, 0, whole=True)
         if self.horizon is None and self.gamma == 1:
             raise InputError(
                 "--gamma", "an undiscounted sum needs an end", "Give --horizon, or a gamma below 1"
             )
         if self.gamma is None:
             object.__setattr__(self, "gamma", 0.99 if self.horizon is None else 1.0)
+        _check_flag("finetune", self.finetune)
+        if self.effort not in EFFORTS:
+            raise InputError("--effort", f"{self.effort!r} is not an effort", f"Use {', '.join(EFFORTS)}")
+        if self.encoder is not None and str(self.encoder).partition(":")[0] != "agent":
+            raise InputError("--encoder", f"{self.encoder!r} is not an encoder", "Use agent or agent:LAYER")
+        if self.finetune and self.encoder is None:
+            object.__setattr__(self, "encoder", "agent")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(TrainOptions):
+    """How to evaluate.
+
+    Args:
+        reweight: Weight the rows by each policy's occupancy. False gives the paper's unweighted estimator.
+        imagine: Add rows from the learned transition model, as far as it earns them on held-out episodes.
+        ridge: The ridge, as a share of the features' mean variance. It is raised where a fit diverges.
+            By default it is chosen on held-out episodes for learned features, and is 1e-7 for others.
+        delta: Intervals and bounds are for a confidence of 1 - delta.
+        rollouts: Also run each policy for this many episodes, to show its true value.
+    """
+
+    reweight: bool = True
+    imagine: bool = True
+    ridge: float | None = None
+    delta: float = 0.05
+    rollouts: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_flag("reweight", self.reweight)
+        _check_flag("imagine", self.imagine)
+        check_number("ridge", self.ridge, 0, strict=True)
+        check_number("delta", self.delta, 0, 1, strict=True)
+        check_number("rollouts", self.rollouts, 0, whole=True)

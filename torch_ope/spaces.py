@@ -6,21 +6,38 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 from torch_ope.errors import InputError
 
 Space = Box | Discrete
+ObservationSpace = Space | Dict
 
 
 def supported(space: Any, source: object) -> Space:
     """`space`, if it is of a kind that can be evaluated."""
     if isinstance(space, Box) or (isinstance(space, Discrete) and space.start == 0):
         return space
-    raise InputError(source, f"the space {space} is not supported", "Use Box, or Discrete starting at 0")
+    remedy = "Use Box, or Discrete starting at 0; observations may also be a Dict of those"
+    raise InputError(source, f"the space {space} is not supported", remedy)
 
 
-def describe(space: Space) -> str:
+def supported_observations(space: Any, source: object) -> ObservationSpace:
+    if isinstance(space, Dict) and len(space):
+        return Dict({key: supported(space[key], source) for key in sorted(space)})
+    return supported(space, source)
+
+
+def subspaces(space: ObservationSpace) -> dict[str, Space]:
+    """A Dict's spaces, in the order of their keys. Any other space is its own one part, with the key ''."""
+    if isinstance(space, Dict):
+        return {key: supported(space[key], key) for key in sorted(space)}
+    return {"": space}
+
+
+def describe(space: ObservationSpace) -> str:
+    if isinstance(space, Dict):
+        return f"Dict({', '.join(f'{key}: {describe(part)}' for key, part in subspaces(space).items())})"
     return f"Discrete({space.n})" if isinstance(space, Discrete) else f"Box{space.shape}"
 
 
@@ -33,7 +50,7 @@ def _task(env: str) -> str:
 class Spaces:
     """Observation and action spaces, with the environment's id where it is known."""
 
-    observation: Space
+    observation: ObservationSpace
     action: Space
     env: str | None = None
 
@@ -57,7 +74,9 @@ class Spaces:
         return None
 
     def to_json(self) -> str:
-        def fields(space: Space) -> dict[str, Any]:
+        def fields(space: ObservationSpace) -> dict[str, Any]:
+            if isinstance(space, Dict):
+                return {"parts": {key: fields(part) for key, part in subspaces(space).items()}}
             if isinstance(space, Discrete):
                 return {"n": int(space.n)}
             return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
@@ -68,7 +87,9 @@ class Spaces:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Spaces":
-        def space(fields: dict[str, Any]) -> Space:
+        def space(fields: dict[str, Any]) -> Any:
+            if "parts" in fields:
+                return Dict({key: space(part) for key, part in fields["parts"].items()})
             if "n" in fields:
                 return Discrete(fields["n"])
             low, high = (np.array(fields[key], fields["dtype"]) for key in ("low", "high"))

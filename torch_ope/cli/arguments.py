@@ -7,7 +7,7 @@ import yaml
 from jsonargparse import ArgumentParser, get_loader
 
 from torch_ope import __version__
-from torch_ope.options import CommonOptions, EvaluateOptions
+from torch_ope.options import CommonOptions, EvaluateOptions, TrainOptions
 
 DEMO_OUT = "out/demo"
 
@@ -38,23 +38,41 @@ def _add_policies(parser: ArgumentParser) -> None:
         metavar="PATH",
         help="Checkpoints, or folders of them. An entry may be '{path: ..., name: ..., epsilon: ...}'.",
     )
-    parser.add_argument(
-        "--stochastic",
-        type=bool,
-        nargs="?",
-        const=True,
-        default=False,
-        help="Sample from each policy, instead of taking its deterministic action.",
+    _add_switch(
+        parser, "--stochastic", "Sample from each policy, instead of taking its deterministic action."
     )
 
 
+def _add_switch(parser: ArgumentParser, flag: str, explanation: str) -> None:
+    """A boolean that the bare flag turns on."""
+    parser.add_argument(flag, type=bool, nargs="?", const=True, default=False, help=explanation)
+
+
+def _offline_command(description: str, options: type[TrainOptions]) -> ArgumentParser:
+    parser = _command(description)
+    parser.add_argument("--data", type=str, required=True, help="The log: a D4RL-style .npz or .hdf5 file.")
+    _add_policies(parser)
+    parser.add_class_arguments(options, as_group=False, skip={"stochastic", "finetune"})
+    _add_switch(
+        parser, "--finetune", "Train a copy of the agent's encoder too, instead of keeping it frozen."
+    )
+    return parser
+
+
 def build_parser() -> ArgumentParser:
-    evaluate = _command("Estimate what each policy would earn, from a log alone.")
-    evaluate.add_argument("--data", type=str, required=True, help="The log: a D4RL-style .npz or .hdf5 file.")
-    _add_policies(evaluate)
+    evaluate = _offline_command("Estimate what each policy would earn, from a log alone.", EvaluateOptions)
+    evaluate.add_argument(
+        "--features",
+        type=str,
+        default="auto",
+        help="learned, agent, agent:LAYER, onehot or a saved network. auto: learned, or onehot for a table.",
+    )
     evaluate.add_argument("--out", type=str, help="A folder for results.json and TensorBoard events.")
-    evaluate.add_argument("--features", type=str, default="agent", help="agent, agent:LAYER or onehot.")
-    evaluate.add_class_arguments(EvaluateOptions, as_group=False, skip={"stochastic"})
+
+    train = _offline_command("Train one feature network for all the policies, to reuse.", TrainOptions)
+    train.add_argument(
+        "--out", type=str, required=True, help="A folder for the network. The same command resumes there."
+    )
 
     collect = _command("Record a log from a Gymnasium environment, an equal share from each policy.")
     collect.add_argument("--env", type=str, required=True, help="A Gymnasium id.")
@@ -74,6 +92,6 @@ def build_parser() -> ArgumentParser:
         exit_on_error=False,
     )
     commands = parser.add_subcommands(dest="command")
-    for name, command in (("demo", demo), ("collect", collect), ("evaluate", evaluate)):
+    for name, command in {"demo": demo, "collect": collect, "train": train, "evaluate": evaluate}.items():
         commands.add_subcommand(name, command, help=command.description)
     return parser

@@ -28,6 +28,14 @@ def _evaluate(**arguments: Any) -> None:
     _show(torch_ope.evaluate(progress=True, **arguments), arguments["out"])
 
 
+def _train(**arguments: Any) -> None:
+    features = torch_ope.train(progress=True, **arguments)
+    steps, out = features.training["steps_kept"]["features"], shlex.quote(arguments["out"])
+    _say(f"Kept the network of step {steps:,}, which did best on held-out episodes.")
+    _say(f"To use it, add to torch-ope evaluate: --features {out}")
+    _say(f"For the losses and running estimates, run: tensorboard --logdir {out}")
+
+
 def _collect(**arguments: Any) -> None:
     log = torch_ope.collect(progress=True, **arguments)
     _say(f"Wrote {len(log):,} transitions in {len(log.first_rows):,} episodes to {arguments['out']}")
@@ -40,7 +48,12 @@ def _demo(out: str | None, **arguments: Any) -> None:
     _show(run_demo(out, **arguments), out)
 
 
-_COMMANDS: dict[str, Callable[..., None]] = {"demo": _demo, "collect": _collect, "evaluate": _evaluate}
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": _demo,
+    "collect": _collect,
+    "train": _train,
+    "evaluate": _evaluate,
+}
 
 
 def _parse(argv: Sequence[str]) -> dict[str, Any]:

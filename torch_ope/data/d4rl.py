@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from torch_ope.data.transitions import COLUMNS, Array, Transitions, checked_columns, flags, same_rows
+from torch_ope.data.transitions import COLUMNS, Transitions, checked_columns, flags, same_rows
 from torch_ope.errors import InputError
+from torch_ope.observations import Array, fields
 from torch_ope.spaces import Spaces
 
 FORMAT = 1
@@ -82,7 +83,7 @@ def _resets_are_successors(log: Transitions) -> bool:
     ends = np.flatnonzero((log.terminated | log.truncated)[:-1])
     following = log.observations[ends + 1]
     # In a small discrete space, a few episodes can end in a start state by chance.
-    if len(ends) < (1 if following.dtype.kind == "f" else 20):
+    if len(ends) < (1 if any(part.dtype.kind == "f" for part in fields(following).values()) else 20):
         return False
     if not same_rows(log.next_observations[ends], following).all():
         return False

@@ -8,9 +8,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from torch_ope.data.transitions import Array
 from torch_ope.errors import InputError
-from torch_ope.spaces import Spaces, supported
+from torch_ope.observations import Array, packed
+from torch_ope.spaces import Spaces, supported, supported_observations
 
 Actor = Callable[[Array], Array]
 """Maps a batch of observations to a batch of actions."""
@@ -34,7 +34,9 @@ class Environment:
         self.id = env_id
         with self._make(None) as env:
             self.spaces = Spaces(
-                supported(env.observation_space, env_id), supported(env.action_space, env_id), env_id
+                supported_observations(env.observation_space, env_id),
+                supported(env.action_space, env_id),
+                env_id,
             )
             self.time_limit = env.spec.max_episode_steps if env.spec else None
 
@@ -64,7 +66,7 @@ class Environment:
                 while idle and wanted(begun, taken):
                     env = idle.pop()
                     observation, _info = env.reset(seed=int(seeds.integers(2**31)))
-                    running.append(_Episode(begun, env, np.array(observation)))
+                    running.append(_Episode(begun, env, packed(observation, 0)))
                     begun += 1
                 if not running:
                     return
@@ -74,7 +76,7 @@ class Environment:
                 for episode, action in zip(stepped, actions, strict=True):
                     observation, reward, terminated, truncated, _info = episode.env.step(action)
                     # Some environments write every observation into one buffer.
-                    successor = np.array(observation)
+                    successor = packed(observation, 0)
                     episode.steps.append(
                         (episode.observation, action, reward, successor, terminated, truncated)
                     )

@@ -1,17 +1,16 @@
 """`Transitions`, and the checks that every log passes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
-from numpy.typing import NDArray
+from gymnasium.spaces import Box, Dict, Discrete
 
 from torch_ope.errors import InputError
-from torch_ope.spaces import Space, Spaces, describe
-
-Array = NDArray[Any]
+from torch_ope.observations import Array, fields, packed
+from torch_ope.spaces import ObservationSpace, Space, Spaces, describe, subspaces
 
 COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated")
 
@@ -19,6 +18,9 @@ COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminate
 _MOST_BREAKS = 0.25
 # Networks run in float32, where anything larger is infinite.
 _LARGEST = float(np.finfo(np.float32).max)
+_SAME_ENVIRONMENT = "Give a log and policies from the same environment, with the same wrappers"
+_FEWEST_CLUSTERS = 30
+_HELD_OUT_SHARE = 0.1
 
 
 def _rows(mask: Array) -> Array:
@@ -28,6 +30,8 @@ def _rows(mask: Array) -> Array:
 
 def same_rows(first: Array, second: Array) -> Array:
     """Whether each pair of rows is equal, up to rounding to float32."""
+    if first.dtype.names:
+        return np.logical_and.reduce([same_rows(first[key], second[key]) for key in first.dtype.names])
     same = ~_rows(first != second)
     rest = np.flatnonzero(~same)
     same[rest] = ~_rows(~np.isclose(first[rest], second[rest], rtol=1e-6, atol=1e-12))
@@ -44,7 +48,13 @@ def checked_columns(columns: dict[str, Any], source: str) -> dict[str, Array]:
 
 
 def _numbers(values: Any, name: str, source: str) -> Array:
-    array = np.asarray(values)
+    array = values if isinstance(values, Mapping) and len(values) else np.asarray(values)
+    if isinstance(array, Mapping) or array.dtype.names:
+        named = array if isinstance(array, Mapping) else fields(array)
+        checked = checked_columns({f"{name}/{key}": part for key, part in named.items()}, source)
+        if not name.endswith("observations"):
+            raise InputError(source, f"'{name}' has named parts", "Store it as one array of numbers")
+        return packed(dict(zip(named, checked.values(), strict=True)))
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         cause = f"'{name}' is {array.dtype} of shape {array.shape}"
         raise InputError(source, cause, "Store it as an array of numbers, one row a transition")
@@ -54,6 +64,10 @@ def _numbers(values: Any, name: str, source: str) -> Array:
         row = _rows(~(np.abs(array, dtype=np.float64) <= _LARGEST)).argmax()
         raise InputError(source, f"'{name}' is NaN or infinite at row {row}", "Fix or remove that episode")
     return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+
+
+def _row_shape(array: Array) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
+    return {k: part.shape[1:] for k, part in fields(array).items()} if array.dtype.names else array.shape[1:]
 
 
 def scalars(array: Array, name: str, source: str) -> Array:
@@ -79,6 +93,7 @@ class Transitions:
     Nothing is earned after a `terminated` row. A `truncated` row only ends the recording: its
     `next_observations` is the real successor. `start_observations` are the states that policies are valued
     from, by default the first of each episode; with them given, the rows may stand in any order.
+    Dict observations are given as a mapping of arrays, and kept as a structured array.
     """
 
     observations: Array
@@ -98,10 +113,10 @@ class Transitions:
             arrays[name] = flags(arrays[name], name, self.source)
         if self.start_observations is not None:
             arrays |= checked_columns({"start_observations": self.start_observations}, self.source)
-        shape = arrays["observations"].shape[1:]
+        shape = _row_shape(arrays["observations"])
         for name, array in arrays.items():
-            if name.endswith("observations") and array.shape[1:] != shape:
-                cause = f"a row of '{name}' has shape {array.shape[1:]}, but one of 'observations' {shape}"
+            if name.endswith("observations") and (found := _row_shape(array)) != shape:
+                cause = f"a row of '{name}' has shape {found}, but one of 'observations' {shape}"
                 raise InputError(self.source, cause, "Store all observations in one shape")
             object.__setattr__(self, name, array)
 
@@ -127,6 +142,26 @@ class Transitions:
         """Each row's episode, counted from 0."""
         return np.repeat(np.arange(len(self.first_rows)), np.diff(self.first_rows, append=len(self)))
 
+    @cached_property
+    def clusters(self) -> Array:
+        """Each row's group of dependent rows: its episode, or in a log of few episodes, its block of rows."""
+        if len(self.first_rows) >= _FEWEST_CLUSTERS:
+            return self.episodes
+        return np.arange(len(self)) * _FEWEST_CLUSTERS // len(self)
+
+    @cached_property
+    def held_out(self) -> Array:
+        """Whether each row is in the tenth of the clusters that features are never trained on.
+
+        Multiples of the golden ratio spread evenly, and fall in step with no pattern in the log's order.
+        """
+        return (self.clusters + 1) * (1 + 5**0.5) / 2 % 1 < _HELD_OUT_SHARE
+
+    @cached_property
+    def continues(self) -> Array:
+        """Whether the next row is each row's next step, and in the same cluster."""
+        return np.append((np.diff(self.episodes) == 0) & (np.diff(self.clusters) == 0), False)
+
     @property
     def starts(self) -> Array:
         """The states that policies are valued from."""
@@ -136,7 +171,9 @@ class Transitions:
     def guess_spaces(self) -> Spaces:
         """The spaces that the arrays suggest: one integer a row is discrete, anything else unbounded."""
 
-        def guess(*arrays: Array) -> Space:
+        def guess(*arrays: Array) -> Any:
+            if keys := arrays[0].dtype.names:
+                return Dict({key: guess(*(array[key] for array in arrays)) for key in keys})
             if arrays[0].dtype.kind != "f" and arrays[0].size == len(arrays[0]):
                 return Discrete(max(0, *(int(array.max()) for array in arrays)) + 1)
             return Box(-np.inf, np.inf, arrays[0].shape[1:] or (1,))
@@ -163,14 +200,20 @@ class Transitions:
                 )
         return replace(self, spaces=spaces, **changes)
 
-    def _in_space(self, name: str, space: Space, owner: str) -> Array:
+    def _in_space(self, name: str, space: ObservationSpace, owner: str) -> Array:
         array: Array = getattr(self, name)
-        remedy = "Give a log and policies from the same environment, with the same wrappers"
-        shape = space.shape or ()
-        if [n for n in array.shape[1:] if n != 1] != [n for n in shape if n != 1]:
-            cause = f"a row of '{name}' has shape {array.shape[1:]}, but {owner} has {describe(space)}"
-            raise InputError(self.source, cause, remedy)
-        array = array.reshape(len(array), *shape)
+        found, wanted = fields(array), subspaces(space)
+        if found.keys() != wanted.keys() or any(
+            [n for n in found[key].shape[1:] if n != 1] != [n for n in part.shape or () if n != 1]
+            for key, part in wanted.items()
+        ):
+            cause = f"a row of '{name}' has shape {_row_shape(array)}, but {owner} has {describe(space)}"
+            raise InputError(self.source, cause, _SAME_ENVIRONMENT)
+        cast = {key: self._cast(found[key], name, part, owner) for key, part in wanted.items()}
+        return packed(cast) if isinstance(space, Dict) else cast[""]
+
+    def _cast(self, array: Array, name: str, space: Space, owner: str) -> Array:
+        array = array.reshape(len(array), *space.shape or ())
         if isinstance(space, Box):
             keep = array.dtype in (np.float32, np.float64) or array.dtype == space.dtype == np.uint8
             return array if keep else array.astype(np.float32)
@@ -178,5 +221,5 @@ class Transitions:
             cause = (
                 f"'{name}' is {array[odd.argmax()]} at row {odd.argmax()}, but {owner} has {describe(space)}"
             )
-            raise InputError(self.source, cause, remedy)
+            raise InputError(self.source, cause, _SAME_ENVIRONMENT)
         return array.astype(np.int64, copy=False)

@@ -15,4 +15,6 @@ def run_demo(out: str, **options: Any) -> Results:
     """Leave `demo_log.npz`, `results.json` and TensorBoard events in `out`."""
     log = Path(out) / "demo_log.npz"
     collect(ENV, RUN, _STEPS, stochastic=True, out=log, progress=True, **options)
-    return evaluate(log, RUN, stochastic=True, rollouts=_ROLLOUTS, out=out, progress=True, **options)
+    return evaluate(
+        log, RUN, stochastic=True, effort="fast", rollouts=_ROLLOUTS, out=out, progress=True, **options
+    )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gymnasium
 import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.distributions import Categorical
 from torch_ope.data.environment import Environment
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
+from torch_ope.observations import to_tensors
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Spaces
 
@@ -43,8 +45,15 @@ def conform(
     log = log.conformed(spaces, owner)
     for target in targets:
         # A policy that does not fit should fail now, and not after the others' work.
-        target.sample(torch.as_tensor(log.observations[:3], device=device), spaces.action)
+        target.sample(to_tensors(log.observations[:3], device), spaces.action)
     return log, spaces
+
+
+def logged_environment(log: Transitions) -> Environment:
+    # Only an id that is already registered is taken from a file: Gymnasium would import "module:id".
+    if log.spaces is None or log.spaces.env is None or log.spaces.env not in gymnasium.registry:
+        raise InputError("--rollouts", f"{log.source} names no environment to run", "Pass --env ID")
+    return Environment(log.spaces.env)
 
 
 def _guess(log: Transitions, targets: list[Target], device: torch.device) -> tuple[Spaces, str]:
@@ -52,7 +61,7 @@ def _guess(log: Transitions, targets: list[Target], device: torch.device) -> tup
     if isinstance(spaces.action, Discrete):
         # The log may lack the last actions, which the policies' outputs reveal.
         observations = log.conformed(spaces, "the log").next_observations
-        sample = torch.as_tensor(observations[:: max(len(log) // 4096, 1)], device=device)
+        sample = to_tensors(observations[:: max(len(log) // 4096, 1)], device)
         counts = [_action_count(target.output(sample)) for target in targets]
         spaces = replace(spaces, action=Discrete(max(int(spaces.action.n), *counts)))
     return spaces, "the log"

@@ -1,7 +1,6 @@
 """From one basis's feature rows to each of its policies' results."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,38 +8,56 @@ from torch import Tensor
 
 from torch_ope.errors import InputError
 from torch_ope.evaluation import verdict
-from torch_ope.evaluation.repair import Quantity, StableFit, stable_fits
 from torch_ope.evaluation.results import PolicyResult
+from torch_ope.evaluation.reweighting import Fitted, reweighted_fits
 from torch_ope.evaluation.rows import FeatureRows
+from torch_ope.evaluation.sums import Estimator, Rows, Sums
 from torch_ope.evaluation.uncertainty import half_widths, paper_bounds
-from torch_ope.linear.moments import Moments
-from torch_ope.linear.ridge import RidgeEmbedding
+from torch_ope.features.transition_model import TransitionModel
+from torch_ope.linear.fit import RidgeFit
+from torch_ope.linear.horizon import Horizon
+from torch_ope.linear.repair import relative_fit, stable_fits
+from torch_ope.linear.selection import held_out_ridge
 from torch_ope.policies.target import Target
+from torch_ope.progress import Advance
 
 
 def estimate(
-    rows: FeatureRows, quantity: Quantity, ridge: float, delta: float, advance: Callable[[float], None]
+    rows: FeatureRows, model: TransitionModel | None, estimator: Estimator, advance: Advance
 ) -> list[PolicyResult]:
     """The result of each of `rows.targets`. `advance` is told of progress, in policies."""
-    moments, nu0, longest = _gather(rows, advance)
-    stable = stable_fits(moments, nu0, rows.basis.indicators, ridge, quantity)
-    fits = {policy: found.fit for policy, found in enumerate(stable) if found is not None}
-    widths = half_widths(rows, fits, nu0, quantity.span, delta)
-    bounds = paper_bounds(moments, nu0, longest, quantity, delta)
+    quantity, indicators = estimator.quantity, rows.basis.indicators
+    sums, nu0, longest = _gather(rows, advance)
+    moments = sums.total
+    fitted = reweighted_fits(rows, nu0, model, estimator, advance) if estimator.reweight else {}
+    rest = [policy for policy in range(len(nu0)) if policy not in fitted]
+    fitted |= _plain_fits(sums, nu0, rest, indicators, estimator)
+    advance(0 if estimator.reweight else len(nu0) / 2)
+    widths = half_widths(rows, fitted, nu0, quantity.span, estimator.delta)
+    # The bound needs features that were fixed before its rows were seen.
+    bounds = paper_bounds(sums.held_out or moments, nu0, longest, quantity, estimator.delta)
+
+    # A trained network learns to ignore what the log never varies, which hides it from χ².
+    far = rows.far_actions() if rows.trained else [0.0] * len(nu0)
 
     results = []
-    for policy, (target, found) in enumerate(zip(rows.targets, stable, strict=True)):
-        if found is None:
+    for policy, target in enumerate(rows.targets):
+        if policy not in fitted:
             results.append(_result(target, verdict.DIVERGED))
             continue
-        chi2, unlogged = _mismatch(found, nu0[policy], rows.basis.indicators, quantity)
+        found, first_ridge, weighting = fitted[policy]
+        logged = relative_fit(moments[policy], indicators, found.ridge) if weighting else found.fit
+        chi2, unlogged = _mismatch(found.fit, logged, nu0[policy], indicators, quantity.span)
         judged = verdict.judge(
             unlogged_visits=unlogged,
+            far_actions=far[policy],
             effective_rows=moments.rows / (1 + chi2),
             ridge=found.ridge,
-            repaired=found.ridge > ridge,
+            repaired=found.ridge > first_ridge,
+            fell_back=estimator.reweight and weighting is None,
         )
         numbers: dict[str, Any] = {"chi2": chi2 if math.isfinite(chi2) else None, "ridge": found.ridge}
+        numbers["imagined"] = weighting.share if weighting else 0.0
         if judged.trust != "unsupported":
             value, width = quantity.clip(found.value), widths[policy]
             interval = quantity.clip(value - width), quantity.clip(value + width)
@@ -49,34 +66,50 @@ def estimate(
     return results
 
 
-def _gather(rows: FeatureRows, advance: Callable[[float], None]) -> tuple[Moments, Tensor, Tensor]:
-    """One pass: the moments, ν₀ [K, d], and the largest ‖φ‖ of a logged row."""
-    layer = RidgeEmbedding()
+def _gather(rows: FeatureRows, advance: Advance) -> tuple[Sums, Tensor, Tensor]:
+    """One pass: the unweighted moments, ν₀ [K, d], and the largest ‖φ‖ of a logged row."""
+    sums = Sums()
     longest = torch.ones((), dtype=torch.float64, device=rows.device)
     for chunk in rows:
-        layer.update(chunk.phi, chunk.next_phi, chunk.reward)
+        sums.add(Rows(chunk.phi, chunk.next_phi, chunk.reward), chunk.held_out if rows.trained else None)
         if not chunk.phi.is_sparse:
             longest = longest.maximum(chunk.phi.norm(dim=-1).max())
-        advance(len(rows.targets) / len(rows))
-    moments = layer.moments
-    assert moments is not None
+        advance(len(rows.targets) / len(rows) / 2)
+    moments = sums.total
     nu0 = torch.stack([phi.double().sum(1) for phi in rows.starts()]).sum(0) / len(rows.log.starts)
 
     finite = (moments.gram.sum() + moments.reward.sum() + moments.cross.sum((1, 2)) + nu0.sum(1)).isfinite()
     if not finite.all():
         raise InputError(
             rows.targets[finite.tolist().index(False)].source,
-            f"its actions or features are NaN, infinite or out of range on some rows of {rows.log.source}",
+            f"its features are NaN, infinite or out of range on some rows of {rows.log.source}",
             "Check its weights, and the log's largest observations and rewards",
         )
-    return moments, nu0, longest
+    return sums, nu0, longest
 
 
-def _mismatch(found: StableFit, nu0: Tensor, indicators: int, quantity: Quantity) -> tuple[float, float]:
-    """The restricted χ², and the discounted number of visits to indicators that the log never sets."""
-    fit, span = found.fit, quantity.span
-    chi2 = fit.chi2(nu0, horizon=span.steps, gamma=span.gamma).item()
-    never = fit.moments.gram.diagonal()[:indicators] == 0
+def _plain_fits(
+    sums: Sums, nu0: Tensor, policies: list[int], indicators: int, estimator: Estimator
+) -> dict[int, Fitted]:
+    """The paper's unweighted fit of each of `policies`, unless it diverges."""
+    quantity, held_out, gamma = estimator.quantity, sums.held_out, estimator.quantity.span.matching_gamma
+    by_ridge: dict[float, list[int]] = {}
+    for k in policies:
+        ridge = estimator.ridge or held_out_ridge(sums.seen[k], held_out and held_out[k], indicators, gamma)
+        by_ridge.setdefault(ridge, []).append(k)
+    fitted: dict[int, Fitted] = {}
+    for ridge, group in by_ridge.items():
+        fits = stable_fits(sums.total[group], nu0[group], indicators, ridge, quantity)
+        fitted |= {k: Fitted(fit, ridge, None) for k, fit in zip(group, fits, strict=True) if fit}
+    return fitted
+
+
+def _mismatch(
+    fit: RidgeFit, logged: RidgeFit, nu0: Tensor, indicators: int, span: Horizon
+) -> tuple[float, float]:
+    """The restricted χ² against the `logged` rows, and the discounted visits to indicators they never set."""
+    chi2 = fit.chi2(nu0, horizon=span.steps, gamma=span.gamma, data=logged).item()
+    never = logged.moments.gram.diagonal()[:indicators] == 0
     if not never.any():
         return chi2, 0.0
     visits = fit.occupancy(nu0, horizon=span.steps, gamma=span.gamma)[:indicators]

@@ -1,6 +1,5 @@
 """A whole evaluation, from a loaded log and policies to results."""
 
-from collections.abc import Callable
 from dataclasses import asdict, replace
 
 import gymnasium
@@ -10,26 +9,30 @@ from torch_ope import __version__
 from torch_ope.data.environment import Environment
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
-from torch_ope.evaluation.agreement import conform
 from torch_ope.evaluation.estimate import estimate
-from torch_ope.evaluation.repair import Quantity
 from torch_ope.evaluation.results import LogSummary, PolicyResult, Results
-from torch_ope.evaluation.rows import FeatureRows
+from torch_ope.evaluation.rows import FeatureRows, group_size
 from torch_ope.evaluation.simulation import true_value
+from torch_ope.evaluation.sums import Estimator
 from torch_ope.features.choice import FeaturesLike, bases, feature_name
+from torch_ope.features.learned import LearnedFeatures
 from torch_ope.linear.horizon import Horizon
+from torch_ope.linear.repair import Quantity
 from torch_ope.options import EvaluateOptions
 from torch_ope.policies.target import Target
+from torch_ope.progress import Stage
+from torch_ope.spaces import Spaces
+from torch_ope.training.recipe import RECIPES
 
-Stage = Callable[[str, float], Callable[[float], None]]
-"""Opens a stage of work from its name and size, and returns a function that is told of each part done."""
-
+# Fixed features are often few and nearly exact, and lose by any more ridge than stability needs.
+_FIXED_FEATURES_RIDGE = 1e-7
 _WIDEST_BASIS = 16_385
 
 
 @torch.no_grad()
 def run(
     log: Transitions,
+    spaces: Spaces,
     targets: list[Target],
     features: FeaturesLike,
     environment: Environment | None,
@@ -37,26 +40,33 @@ def run(
     device: torch.device,
     stage: Stage,
 ) -> Results:
-    if options.rollouts and environment is None:
-        environment = _logged_environment(log)
-    log, spaces = conform(log, targets, environment, device)
+    """`log` must be in `spaces` already."""
     span = Horizon.of(options.horizon, options.gamma)
-    quantity = Quantity(span, min(float(log.rewards.min()), 0.0), max(float(log.rewards.max()), 0.0))
+    quantity = Quantity.of(span, torch.as_tensor(log.rewards))
+    estimator = Estimator(
+        quantity,
+        ridge=options.ridge or (None if isinstance(features, LearnedFeatures) else _FIXED_FEATURES_RIDGE),
+        delta=options.delta,
+        # With a column for each state and action, weights cancel and the plain fit is exact.
+        reweight=options.reweight and features != "onehot",
+        imagined_rows=RECIPES[options.effort].imagined_rows,
+    )
     summary = LogSummary(log.source, spaces.env, len(log), len(log.first_rows), quantity.range)
 
     found: dict[str, PolicyResult] = {}
     advance = stage("Evaluating", len(targets))
-    for basis, group in bases(features, targets, log, spaces, device):
+    for basis, model, group in bases(features, targets, log, spaces, device):
         if basis.dim > _WIDEST_BASIS:
             cause = (
                 f"with the actions they make {basis.dim} columns, and at most {_WIDEST_BASIS} are supported"
             )
             raise InputError("--features", cause, "Choose a narrower network")
-        # Policies share one pass and one factorisation, as far as their d×d matrices fit in memory.
-        size = min(max(2**25 // basis.dim**2, 1), 32)
+        size = group_size(basis, len(log), estimator.reweight)
         for first in range(0, len(group), size):
             rows = FeatureRows(log, spaces.action, basis, group[first : first + size], options.seed, device)
-            found |= {r.name: r for r in estimate(rows, quantity, options.ridge, options.delta, advance)}
+            found |= {
+                r.name: r for r in estimate(rows, model if options.imagine else None, estimator, advance)
+            }
 
     if options.rollouts and environment is not None:
         advance = stage("Rolling out", len(targets))
@@ -68,10 +78,3 @@ def run(
     settings = asdict(replace(options, device=str(device))) | {"features": feature_name(features)}
     versions = {"torch_ope": __version__, "torch": str(torch.__version__), "gymnasium": gymnasium.__version__}
     return Results(tuple(found[target.name] for target in targets), summary, settings, versions)
-
-
-def _logged_environment(log: Transitions) -> Environment:
-    # Only an id that is already registered is taken from a file: Gymnasium would import "module:id".
-    if log.spaces is None or log.spaces.env is None or log.spaces.env not in gymnasium.registry:
-        raise InputError("--rollouts", f"{log.source} names no environment to run", "Pass --env ID")
-    return Environment(log.spaces.env)

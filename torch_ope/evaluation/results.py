@@ -38,6 +38,7 @@ class PolicyResult:
     bound: Bound | None = None
     truth: Truth | None = None
     ridge: float | None = None
+    imagined: float = 0.0
     run: str
     path: str | None
     normalizer: str | None

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from torch_ope.data.transitions import Array, Transitions
+from torch_ope.data.transitions import Transitions
+from torch_ope.features.encoders import deviation
+from torch_ope.features.network import FeatureNetwork
 from torch_ope.features.protocol import Basis
+from torch_ope.linear.traces import Links, agreement
 from torch_ope.modules import seeded
+from torch_ope.observations import Array, Observations, to_tensors
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Space
 
@@ -17,17 +20,31 @@ from torch_ope.spaces import Space
 # Noise in ν₀ does not, so the start states share about this many draws, up to 1,024 each.
 _NEXT_DRAWS = 2
 _START_DRAWS = 16_384
+# An action is far from the log's if it is beyond their range by this share of that range.
+_FAR = 0.25
 _CHUNK_ROWS = 4096
 _CACHE_BYTES = 2**30
 
 
 class Chunk(NamedTuple):
-    """phi [n, d], next_phi [K, n, d] and reward [n], for the log's `rows`."""
+    """phi [n, d], next_phi [K, n, d], reward [n], links [K, n] and held_out [n], for the log's `rows`."""
 
     phi: Tensor
     next_phi: Tensor
     reward: Tensor
+    links: Links
+    held_out: Tensor
     rows: slice
+
+
+def group_size(basis: Basis, rows: int, reweight: bool) -> int:
+    """How many policies share a pass: as many as their d×d matrices allow.
+
+    Reweighting reads the rows four times, so it prefers a group whose features all stay in the cache.
+    """
+    most = min(max(2**25 // basis.dim**2, 1), 32)
+    cached = _CACHE_BYTES // (4 * rows * basis.dim) - 1
+    return min(most, cached) if reweight and cached > 0 else most
 
 
 class FeatureRows:
@@ -43,7 +60,9 @@ class FeatureRows:
         device: torch.device,
     ) -> None:
         self.log, self.basis, self.targets, self.device = log, basis, targets, device
-        self._space, self._seed = space, seed
+        self.space, self.seed = space, seed
+        self.trained = isinstance(basis, FeatureNetwork)
+        self.action_deviation = deviation(self.tensor(log.actions).double())
         self._cache: dict[int, Chunk] = {}
 
     def __len__(self) -> int:
@@ -58,30 +77,49 @@ class FeatureRows:
                 self._cache[index] = chunk
             yield chunk
 
-    def _tensor(self, array: Array) -> Tensor:
+    def tensor(self, array: Array) -> Tensor:
         return torch.as_tensor(array).to(self.device, non_blocking=True)
 
     def _chunk(self, index: int) -> Chunk:
         log, rows = self.log, slice(index * _CHUNK_ROWS, (index + 1) * _CHUNK_ROWS)
-        phi = self.basis.logged(self._tensor(log.observations[rows]), self._tensor(log.actions[rows]))
-        next_phi = self._expected(self._tensor(log.next_observations[rows]), _NEXT_DRAWS, 2 * index)
-        next_phi.index_fill_(1, self._tensor(log.terminated[rows].nonzero()[0]), 0.0)
-        return Chunk(phi, next_phi, self._tensor(log.rewards[rows]), rows)
+        actions = self.tensor(log.actions[rows])
+        phi = self.basis.logged(to_tensors(log.observations[rows], self.device), actions)
+        following = to_tensors(log.next_observations[rows], self.device)
+        choices = self._choices(following, _NEXT_DRAWS, 2 * index)
+        next_phi = self.basis.expected(following, choices)
+        next_phi.index_fill_(1, self.tensor(log.terminated[rows].nonzero()[0]), 0.0)
 
-    def _expected(self, observations: Tensor, draws: int, stream: int) -> Tensor:
+        continues = self.tensor(log.continues[rows].copy())
+        continues[-1] = False
+        agreements = [agreement(choice, actions.roll(-1, 0), self.action_deviation) for choice in choices]
+        links = Links.of(torch.stack(agreements), continues)
+        return Chunk(
+            phi, next_phi, self.tensor(log.rewards[rows]), links, self.tensor(log.held_out[rows]), rows
+        )
+
+    def _choices(self, observations: Observations, draws: int, stream: int) -> list[Tensor]:
         choices = []
         for target in self.targets:
             # Each policy gets the same random numbers, so its result does not depend on its company.
-            with seeded(self._seed * 1_000_003 + stream, self.device):
-                if isinstance(self._space, Discrete):
-                    choices.append(target.probabilities(observations, self._space))
-                else:
-                    choices.append(target.draws(observations, self._space, draws if target.is_random else 1))
-        return self.basis.expected(observations, choices)
+            with seeded(self.seed * 1_000_003 + stream, self.device):
+                choices.append(target.choice(observations, self.space, draws))
+        return choices
 
     def starts(self) -> Iterator[Tensor]:
         """The policies' expected features at the start states, in chunks [K, n, d]."""
         starts = self.log.starts
         draws = min(max(_START_DRAWS // len(starts), _NEXT_DRAWS), 1024)
         for index, first in enumerate(range(0, len(starts), _CHUNK_ROWS)):
-            yield self._expected(self._tensor(starts[first : first + _CHUNK_ROWS]), draws, 2 * index + 1)
+            observations = to_tensors(starts[first : first + _CHUNK_ROWS], self.device)
+            yield self.basis.expected(observations, self._choices(observations, draws, 2 * index + 1))
+
+    def far_actions(self) -> list[float]:
+        """The share of logged states at which each policy's continuous action is far beyond the log's."""
+        actions = self.tensor(self.log.actions)
+        if not actions.is_floating_point():
+            return [0.0] * len(self.targets)
+        low, high = actions.aminmax(dim=0)
+        margin = _FAR * (high - low) + 1e-5 * high.abs()
+        sample = to_tensors(self.log.observations[:: len(self) * 4], self.device)
+        beyond = [(c[0] < low - margin) | (c[0] > high + margin) for c in self._choices(sample, 1, 1)]
+        return [rows.reshape(len(rows), -1).any(1).float().mean().item() for rows in beyond]

@@ -13,6 +13,7 @@ from torch_ope.evaluation.agreement import declared_spaces
 from torch_ope.evaluation.results import Truth
 from torch_ope.linear.horizon import Horizon
 from torch_ope.modules import seeded
+from torch_ope.observations import to_tensors
 from torch_ope.policies.target import Target
 
 # A discounted rollout stops once less than this share of the weight is left.
@@ -23,7 +24,7 @@ def _actor(target: Target, environment: Environment, device: torch.device) -> Ac
     space = environment.spaces.action
 
     def act(observations: np.ndarray) -> np.ndarray:
-        actions = target.sample(torch.as_tensor(observations, device=device), space)
+        actions = target.sample(to_tensors(observations, device), space)
         return actions.cpu().numpy().astype(space.dtype, copy=False)
 
     return act

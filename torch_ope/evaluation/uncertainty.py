@@ -6,17 +6,16 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from torch_ope.evaluation.repair import Quantity
 from torch_ope.evaluation.results import Bound
+from torch_ope.evaluation.reweighting import Fitted
 from torch_ope.evaluation.rows import FeatureRows
+from torch_ope.evaluation.sums import Rows
 from torch_ope.linear.bounds import omega_bound
-from torch_ope.linear.fit import RidgeFit
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.influence import Influence
 from torch_ope.linear.moments import Moments
+from torch_ope.linear.repair import Quantity
 from torch_ope.linear.ridge import RidgeEmbedding
-
-_FEWEST_CLUSTERS = 30
 
 
 def _unbiased(terms: Tensor) -> Tensor:
@@ -26,32 +25,35 @@ def _unbiased(terms: Tensor) -> Tensor:
 
 
 def half_widths(
-    rows: FeatureRows, fits: dict[int, RidgeFit], nu0: Tensor, span: Horizon, delta: float
+    rows: FeatureRows,
+    fitted: dict[int, Fitted],
+    nu0: Tensor,
+    span: Horizon,
+    delta: float,
 ) -> dict[int, float]:
-    """The normal half-width of each fitted policy's sampling error, from the rows and the start states."""
-    log, device = rows.log, rows.device
-    # The rows' influences sum to 0, so a few long episodes would show no noise at all. Cut those up.
-    by_episode = len(log.first_rows) >= _FEWEST_CLUSTERS
-    if by_episode:
-        clusters = torch.as_tensor(log.episodes, device=device)
-    else:
-        clusters = torch.arange(len(log), device=device) * _FEWEST_CLUSTERS // len(log)
-
+    """The normal half-width of each fitted policy's sampling error: in rows, start states and rollouts."""
+    log = rows.log
+    fits = {policy: each.found.fit for policy, each in fitted.items()}
+    weightings = {policy: each.weighting for policy, each in fitted.items() if each.weighting}
+    clusters = rows.tensor(log.clusters)
     influences = {policy: Influence.of(fit, nu0[policy], span) for policy, fit in fits.items()}
     sums = nu0.new_zeros(len(nu0), int(clusters[-1]) + 1)
     for chunk in rows:
         for policy, influence in influences.items():
-            each = influence(chunk.phi, chunk.next_phi[policy], chunk.reward)
+            plain = Rows(chunk.phi, chunk.next_phi[policy, None], chunk.reward)
+            each = (weightings[policy].rows(chunk) if policy in weightings else plain).influences(influence)
             sums[policy].index_add_(0, clusters[chunk.rows], each)
 
-    weights = torch.zeros_like(nu0)
+    q_weights = torch.zeros_like(nu0)
     for policy, fit in fits.items():
-        weights[policy] = fit.q_weights(horizon=span.steps, gamma=span.gamma)
-    start_values = torch.cat([(phi.double() @ weights[..., None])[..., 0] for phi in rows.starts()], 1)
+        q_weights[policy] = fit.q_weights(horizon=span.steps, gamma=span.gamma)
+    start_values = torch.cat([(phi.double() @ q_weights[..., None])[..., 0] for phi in rows.starts()], 1)
     sums, starts = _unbiased(sums), _unbiased(start_values) / start_values.shape[1]
-    paired = by_episode and log.start_observations is None
-    errors = (sums + starts if paired else torch.cat([sums, starts], 1)).norm(dim=1).tolist()
-    return {policy: -NormalDist().inv_cdf(delta / 2) * errors[policy] for policy in fits}
+    paired = log.clusters is log.episodes and log.start_observations is None
+    variances = (sums + starts if paired else torch.cat([sums, starts], 1)).square().sum(1).tolist()
+    for policy, weighting in weightings.items():
+        variances[policy] += weighting.imagined_variance
+    return {policy: -NormalDist().inv_cdf(delta / 2) * math.sqrt(variances[policy]) for policy in fits}
 
 
 def paper_bounds(

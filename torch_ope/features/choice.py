@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,47 +16,73 @@ from torch_ope.errors import InputError
 from torch_ope.features import lifts
 from torch_ope.features.components import Components
 from torch_ope.features.layers import agent_layer
+from torch_ope.features.learned import LearnedFeatures, load_features
 from torch_ope.features.one_hot import OneHot
 from torch_ope.features.protocol import Basis, FeatureMap, StateFeatureMap
+from torch_ope.features.transition_model import TransitionModel
 from torch_ope.modules import Frozen
+from torch_ope.observations import Observations, each, to_tensors
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Spaces
 
-FeaturesLike = str | FeatureMap | StateFeatureMap
+FeaturesLike = str | LearnedFeatures | FeatureMap | StateFeatureMap
 
 _SAMPLE_ROWS = 8192
+# Up to this many logged pairs, an exact table is quicker than training.
+_LARGEST_TABLE = 4096
 # The leading components kept of an agent's layer. More cost time and did not lower the error.
 _KEPT = 128
 _KEPT_FOR_EACH_ACTION = 64
 
 
 def feature_name(features: FeaturesLike) -> str:
+    if isinstance(features, LearnedFeatures):
+        return features.source
     return features if isinstance(features, str) else getattr(features, "__name__", type(features).__name__)
+
+
+def resolve(features: object, log: Transitions, spaces: Spaces) -> FeaturesLike:
+    """The setting as "learned", "onehot", "agent[:LAYER]", a loaded file or the user's network."""
+    if features is None or features == "auto":
+        if isinstance(spaces.observation, Discrete) and isinstance(spaces.action, Discrete):
+            pairs = np.unique(log.observations * spaces.action.n + log.actions)
+            if len(pairs) <= _LARGEST_TABLE:
+                return "onehot"
+        return "learned"
+    if isinstance(features, str) and (features in ("learned", "onehot") or features.split(":")[0] == "agent"):
+        return features
+    if isinstance(features, str | PathLike) and (Path(features).exists() or not str(features).isidentifier()):
+        return load_features(features)
+    if isinstance(features, LearnedFeatures) or callable(features):
+        return features
+    remedy = "Use learned, agent, agent:LAYER, onehot or a saved network's path; in Python, also an nn.Module"
+    raise InputError("--features", f"'{features}' is not a feature map", remedy)
 
 
 def bases(
     features: FeaturesLike, targets: list[Target], log: Transitions, spaces: Spaces, device: torch.device
-) -> Iterator[tuple[Basis, list[Target]]]:
-    """Yield each basis with the targets that it serves."""
+) -> Iterator[tuple[Basis, TransitionModel | None, list[Target]]]:
+    """Yield each basis, its transition model if it has one, and the targets that it serves."""
+    if isinstance(features, LearnedFeatures):
+        networks = features.networks(spaces, targets, device)
+        yield networks.features, networks.model, targets
+        return
     rows = np.sort(np.random.default_rng(0).choice(len(log), min(len(log), _SAMPLE_ROWS), replace=False))
-    sample = tuple(torch.as_tensor(column[rows], device=device) for column in (log.observations, log.actions))
+    sample = to_tensors(log.observations[rows], device), torch.as_tensor(log.actions[rows], device=device)
     if callable(features):
         source = f"features {feature_name(features)}"
-        yield _basis(Frozen(features, source), source, _sees_actions(features), sample, spaces), targets
+        yield _basis(Frozen(features, source), source, _sees_actions(features), sample, spaces), None, targets
     elif features == "onehot":
-        yield OneHot(log, spaces, device), targets
-    elif isinstance(features, str) and features.partition(":")[0] == "agent":
+        yield OneHot(log, spaces, device), None, targets
+    else:
         agents: dict[Any, list[Target]] = {}
         for target in targets:
             agents.setdefault((target.path or id(target.policy), target.normalizer), []).append(target)
-        name = features.partition(":")[2] or None
-        layers = [agent_layer(group[0], name, sample[0][:2], sample[1][:2]) for group in agents.values()]
+        name, few = features.partition(":")[2] or None, each(lambda part: part[:2], sample[0])
+        layers = [agent_layer(group[0], name, few, sample[1][:2]) for group in agents.values()]
         for layer, group in zip(layers, agents.values(), strict=True):
             keep = _KEPT_FOR_EACH_ACTION if isinstance(spaces.action, Discrete) else _KEPT
-            yield _basis(layer, group[0].source, layer.sees_actions, sample, spaces, keep), group
-    else:
-        remedy = "Use agent, agent:LAYER or onehot; in Python, also an nn.Module"
-        raise InputError("--features", f"'{features}' is not a feature map", remedy)
+            yield _basis(layer, group[0].source, layer.sees_actions, sample, spaces, keep), None, group
 
 
 def _sees_actions(network: Callable[..., Any]) -> bool:
@@ -78,7 +106,7 @@ def _basis(
     network: Callable[..., Any],
     source: str,
     sees_actions: bool,
-    sample: tuple[Tensor, ...],
+    sample: tuple[Observations, Tensor],
     spaces: Spaces,
     keep: int | None = None,
 ) -> Basis:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_ope.errors import InputError
+from torch_ope.observations import Observations, parts
 
 _WIDEST = 16_384
 
@@ -19,7 +20,7 @@ class Components:
     """
 
     def __init__(
-        self, network: Callable[..., Any], source: str, sample: tuple[Tensor, ...], keep: int | None
+        self, network: Callable[..., Any], source: str, sample: tuple[Observations, ...], keep: int | None
     ) -> None:
         self._network, self._source = network, source
         outputs = self._outputs(*sample)
@@ -44,14 +45,14 @@ class Components:
         unit = kept.mean().sqrt() if kept.sum() > 0 else 1.0
         self._axes = (axes.flip(1)[:, : self.dim] / scale[:, None] / unit).to(outputs.dtype)
 
-    def _outputs(self, *inputs: Tensor) -> Tensor:
-        outputs = self._network(*inputs)
-        if not isinstance(outputs, Tensor) or outputs.shape[:1] != inputs[0].shape[:1] or not outputs.numel():
+    def _outputs(self, *inputs: Observations) -> Tensor:
+        outputs, given = self._network(*inputs), parts(inputs[0])[0]
+        if not isinstance(outputs, Tensor) or outputs.shape[:1] != given.shape[:1] or not outputs.numel():
             shown = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-            cause = f"its features for {len(inputs[0])} rows are {shown}"
+            cause = f"its features for {len(given)} rows are {shown}"
             raise InputError(self._source, cause, "Choose a layer or network that gives one tensor [N, d]")
         dtype = torch.promote_types(outputs.dtype, torch.float32)
-        return outputs.reshape(len(outputs), -1).to(inputs[0].device, dtype)
+        return outputs.reshape(len(outputs), -1).to(given.device, dtype)
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
+    def __call__(self, *inputs: Observations) -> Tensor:
         return ((self._outputs(*inputs) - self._mean) @ self._axes).float()

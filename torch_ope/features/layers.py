@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torch_ope.errors import InputError
 from torch_ope.modules import Frozen
+from torch_ope.observations import Observations
 from torch_ope.policies.sb3 import SB3Policy
 from torch_ope.policies.target import Target
 
@@ -26,7 +27,7 @@ class Layer:
     reads_input: bool
     sees_actions: bool
 
-    def __call__(self, *sample: Tensor) -> Any:
+    def __call__(self, *sample: Observations) -> Any:
         found = []
 
         def keep(_: nn.Module, inputs: tuple[Any, ...], output: Any = None) -> None:
@@ -41,7 +42,7 @@ class Layer:
         return found[0] if found else None
 
 
-def _modules_run(route: Frozen, inputs: tuple[Tensor, ...], network: nn.Module) -> list[nn.Module]:
+def _modules_run(route: Frozen, inputs: tuple[Observations, ...], network: nn.Module) -> list[nn.Module]:
     """The parts of `network` that `route` calls, in the order in which they finish."""
     called: list[nn.Module] = []
     with ExitStack() as hooks:
@@ -51,29 +52,33 @@ def _modules_run(route: Frozen, inputs: tuple[Tensor, ...], network: nn.Module) 
     return called
 
 
-def agent_layer(target: Target, name: str | None, observations: Tensor, actions: Tensor) -> Layer:
+def agent_layer(
+    target: Target, name: str | None, observations: Observations, actions: Tensor | None
+) -> Layer:
     """The output of the module called `name`; with no name, what the agent's last linear layer reads.
 
-    The sample of `observations` and `actions` shows which of the agent's networks runs that module.
+    The sample of `observations` and `actions` shows which of the agent's networks runs that module. With no
+    `actions`, a critic that needs them is passed over for the actor.
     """
     policy = target.policy
     if not isinstance(policy, nn.Module) or isinstance(policy, torch.jit.ScriptModule):
         raise InputError(target.source, "it has no layers to read", "Pass a network of your own as features")
     network, head = policy, policy
-    routes = [(Frozen(policy, target.source), False)]
+    routes: list[tuple[Frozen, tuple[Observations, ...]]] = [(Frozen(policy, target.source), (observations,))]
     if isinstance(policy, SB3Policy):
         network, head = policy.agent, policy.agent.get_submodule(policy.head)
-        routes += [
-            (Frozen(policy, target.source, policy.state_critic), False),
-            (Frozen(policy, target.source, policy.action_critic), True),
-        ]
+        routes.append((Frozen(policy, target.source, policy.state_critic), (observations,)))
+        if actions is not None:
+            routes.append((Frozen(policy, target.source, policy.action_critic), (observations, actions)))
+        else:
+            head = getattr(network, "actor", head)
 
     names = {module: path for path, module in network.named_modules()}
     wanted = dict(network.named_modules(remove_duplicate=False)).get(name) if name else None
     head_layers = {module for module in head.modules() if isinstance(module, nn.Linear)}
     available: list[str] = []
-    for route, sees_actions in routes:
-        inputs = (observations, actions) if sees_actions else (observations,)
+    for route, inputs in routes:
+        sees_actions = len(inputs) == 2
         called = _modules_run(route, inputs, network)
         linear = [module for module in called if module in head_layers]
         if name is None and linear:
@@ -83,5 +88,5 @@ def agent_layer(target: Target, name: str | None, observations: Tensor, actions:
         available += [names[module] for module in called if names[module]]
     cause = "it runs no nn.Linear layer" if name is None else f"it runs no layer called '{name}'"
     choices = ", ".join(dict.fromkeys(available))
-    remedy = f"Use --features agent:LAYER with one of {choices}" if choices else "Choose other --features"
+    remedy = f"Use agent:LAYER with one of {choices}" if choices else "Use --features learned"
     raise InputError(target.source, cause, remedy)

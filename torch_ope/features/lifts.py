@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from torch_ope.features.components import Components
+from torch_ope.observations import Observations
 
 # The number of products of a state component with a continuous action's coordinate.
 _INTERACTIONS = 128
@@ -20,10 +21,10 @@ class DiscreteBlocks:
     def __init__(self, psi: Components, actions: int) -> None:
         self._psi, self.indicators, self.dim = psi, actions, actions * (1 + psi.dim)
 
-    def logged(self, observations: Tensor, actions: Tensor) -> Tensor:
+    def logged(self, observations: Observations, actions: Tensor) -> Tensor:
         return self.expected(observations, [one_hot(actions, self.indicators).float()])[0]
 
-    def expected(self, observations: Tensor, choices: list[Tensor]) -> Tensor:
+    def expected(self, observations: Observations, choices: list[Tensor]) -> Tensor:
         probabilities, psi = torch.stack(choices), self._psi(observations)
         features = psi.new_empty(*probabilities.shape[:2], self.dim)
         features[..., : self.indicators] = probabilities
@@ -46,10 +47,10 @@ class ContinuousLift:
         self._leading = min(psi.dim, max(_INTERACTIONS // coordinates, 4))
         self.dim = 1 + psi.dim + coordinates * (2 + self._leading)
 
-    def logged(self, observations: Tensor, actions: Tensor) -> Tensor:
+    def logged(self, observations: Observations, actions: Tensor) -> Tensor:
         return self.expected(observations, [actions[None].float()])[0]
 
-    def expected(self, observations: Tensor, choices: list[Tensor]) -> Tensor:
+    def expected(self, observations: Observations, choices: list[Tensor]) -> Tensor:
         psi = self._psi(observations).expand(len(choices), -1, -1)
         scaled = [(draws.flatten(2) - self._mean) / self._scale for draws in choices]
         mean = torch.stack([draws.mean(0) for draws in scaled])
@@ -64,14 +65,14 @@ class DiscreteJoint:
     def __init__(self, joint: Components, actions: int) -> None:
         self._joint, self.indicators, self.dim = joint, actions, actions + joint.dim
 
-    def logged(self, observations: Tensor, actions: Tensor) -> Tensor:
+    def logged(self, observations: Observations, actions: Tensor) -> Tensor:
         return torch.cat([one_hot(actions, self.indicators).float(), self._joint(observations, actions)], -1)
 
-    def expected(self, observations: Tensor, choices: list[Tensor]) -> Tensor:
+    def expected(self, observations: Observations, choices: list[Tensor]) -> Tensor:
         probabilities = torch.stack(choices)
         mean = probabilities.new_zeros(*probabilities.shape[:2], self._joint.dim)
         for action in range(self.indicators):
-            actions = torch.full((len(observations),), action, device=observations.device)
+            actions = torch.full(mean.shape[1:2], action, device=mean.device)
             mean.addcmul_(probabilities[..., action, None], self._joint(observations, actions))
         return torch.cat([probabilities, mean], -1)
 
@@ -84,10 +85,10 @@ class ContinuousJoint:
     def __init__(self, joint: Components) -> None:
         self._joint, self.dim = joint, 1 + joint.dim
 
-    def logged(self, observations: Tensor, actions: Tensor) -> Tensor:
+    def logged(self, observations: Observations, actions: Tensor) -> Tensor:
         return _with_constant(self._joint(observations, actions))
 
-    def expected(self, observations: Tensor, choices: list[Tensor]) -> Tensor:
+    def expected(self, observations: Observations, choices: list[Tensor]) -> Tensor:
         means = [
             torch.stack([self._joint(observations, draw) for draw in draws]).mean(0) for draws in choices
         ]

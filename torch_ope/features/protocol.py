@@ -1,8 +1,10 @@
 """What users supply as features, and what the estimator is given."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
+
+from torch_ope.observations import Observations
 
 
 class FeatureMap(Protocol):
@@ -11,13 +13,13 @@ class FeatureMap(Protocol):
     Discrete observations and actions are int64 [N]; others are floats [N, *shape] in the environment's units.
     """
 
-    def __call__(self, observations: Tensor, actions: Tensor, /) -> Tensor: ...
+    def __call__(self, observations: Any, actions: Tensor, /) -> Tensor: ...
 
 
 class StateFeatureMap(Protocol):
     """A network from observations alone to features [N, d], which are then lifted to states and actions."""
 
-    def __call__(self, observations: Tensor, /) -> Tensor: ...
+    def __call__(self, observations: Any, /) -> Tensor: ...
 
 
 class Basis(Protocol):
@@ -30,10 +32,10 @@ class Basis(Protocol):
     dim: int
     indicators: int
 
-    def logged(self, observations: Tensor, actions: Tensor) -> Tensor:
+    def logged(self, observations: Observations, actions: Tensor) -> Tensor:
         """φ(s, a), [N, dim]."""
 
-    def expected(self, observations: Tensor, choices: list[Tensor]) -> Tensor:
+    def expected(self, observations: Observations, choices: list[Tensor]) -> Tensor:
         """The mean of φ(s, a) under each of K policies' choices, [K, N, dim].
 
         A choice is probabilities [N, A] for discrete actions, or equally likely draws [m, N, *shape].

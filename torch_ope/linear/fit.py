@@ -107,18 +107,27 @@ class RidgeFit:
             return self._resolvent(self.M.mT, self._start(nu0), span.gamma)
         return span.discounts(self.M.device) @ self.nu(nu0, horizon=horizon)
 
-    def chi2(self, nu0: Tensor, *, horizon: int | None = None, gamma: float | None = None) -> Tensor:
+    def chi2(
+        self,
+        nu0: Tensor,
+        *,
+        horizon: int | None = None,
+        gamma: float | None = None,
+        data: "RidgeFit | None" = None,
+    ) -> Tensor:
         """The restricted χ² between the policy's occupancy μ and the data: N·μᵀΣ̂⁻¹μ − 1.
 
         Step h counts γʰ, or H − h + 1 with a horizon, as in the paper. μ is scaled by its estimated mass, so
-        that it stays a distribution when episodes terminate.
+        that it stays a distribution when episodes terminate. `data` is another fit, whose rows stand as the
+        data in place of this one's.
         """
         if horizon is None:
             mean = self.occupancy(nu0, gamma=gamma)
         else:
             mean = Horizon.of(horizon, gamma).stakes(self.M.device) @ self.nu(nu0, horizon=horizon)
-        mass = mean @ self.covariance.apply(self.moments.features)
-        return (self.moments.weight * (self.covariance.norm(mean) / mass) ** 2 - 1).clamp(min=0)
+        data = data or self
+        mass = mean @ data.covariance.apply(data.moments.features)
+        return (data.moments.weight * (data.covariance.norm(mean) / mass) ** 2 - 1).clamp(min=0)
 
     def paper_bound(
         self,

@@ -31,6 +31,11 @@ class Horizon:
             return 1 / (1 - self.gamma)
         return self.steps if self.gamma == 1 else (1 - self.gamma**self.steps) / (1 - self.gamma)
 
+    @property
+    def matching_gamma(self) -> float:
+        """The discount of the endless sum that has the same length."""
+        return self.gamma if self.steps is None else 1 - 1 / self.length
+
     def discounts(self, device: torch.device) -> Tensor:
         """γʰ for each step of a finite horizon."""
         assert self.steps is not None

@@ -100,6 +100,13 @@ class Moments:
             features=self.features * factor,
         )
 
+    def with_weight(self, weight: float | Tensor) -> "Moments":
+        """The moments with all rows' weights scaled to sum to `weight`."""
+        factor = weight / self.weight
+        sums = (factor * part for part in (self.gram, self.cross, self.reward, self.features, self.weight))
+        gram, cross, reward, features, total = sums
+        return Moments(gram, cross, reward, features, total, self.rows, True, self.precision)
+
     @property
     def variance(self) -> Tensor:
         """Each feature's variance, [d]."""

@@ -19,7 +19,7 @@ from torch_ope.policies.sb3 import SB3Policy
 from torch_ope.policies.sb3_archive import Archive
 from torch_ope.policies.target import Target
 from torch_ope.policies.vec_normalize import Normalizer, load_normalizer
-from torch_ope.spaces import Spaces, supported
+from torch_ope.spaces import Spaces, supported, supported_observations
 
 PolicyLike = str | os.PathLike[str] | Mapping[str, Any] | Policy | Target
 """A path, a policy, a live Stable-Baselines3 model, or a mapping of `path` or `policy` and options."""
@@ -90,7 +90,8 @@ def _target(policy: Any, spec: PolicySpec, name: str, run: str, step: int | None
     manner += f" noise={spec.action_noise:g}" if spec.action_noise else ""
     spaces = None
     if hasattr(policy, "observation_space") and hasattr(policy, "action_space"):
-        observation, action = (supported(s, name) for s in (policy.observation_space, policy.action_space))
+        observation = supported_observations(policy.observation_space, name)
+        action = supported(policy.action_space, name)
         spaces = Spaces(observation, action, None if spec.env is None else str(spec.env))
     return Target(
         policy,

@@ -1,6 +1,6 @@
 """What a policy is."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 from torch.distributions import Distribution
@@ -9,7 +9,8 @@ from torch.distributions import Distribution
 class Policy(Protocol):
     """Anything that maps a batch of raw observations to actions, such as an `nn.Module`.
 
-    Observations are floats [N, *shape] from a Box, or int64 [N] from a Discrete space. It returns one of:
+    Observations are floats [N, *shape] from a Box (uint8 stays uint8), int64 [N] from a Discrete space, or a
+    dict of those. It returns one of:
 
     - actions: floats [N, *shape] for a Box, which are clipped to its bounds, or integers [N];
     - scores [N, A] for discrete actions (Q-values, logits or probabilities), of which the highest is taken;
@@ -18,4 +19,4 @@ class Policy(Protocol):
     It may carry `observation_space` and `action_space` attributes, which are then checked against the log.
     """
 
-    def __call__(self, observations: Tensor, /) -> Tensor | Distribution: ...
+    def __call__(self, observations: Any, /) -> Tensor | Distribution: ...

@@ -12,6 +12,7 @@ from torch.nn.functional import one_hot
 
 from torch_ope.errors import InputError
 from torch_ope.modules import Frozen
+from torch_ope.observations import Observations, parts
 from torch_ope.policies.protocol import Policy
 from torch_ope.spaces import Space, Spaces, describe
 
@@ -54,7 +55,7 @@ class Target:
     def _network(self) -> Frozen:
         return Frozen(self.policy, self.source)
 
-    def output(self, observations: Tensor) -> Tensor | Distribution:
+    def output(self, observations: Observations) -> Tensor | Distribution:
         """What the policy returns, before any noise."""
         output = self._network(observations)
         if not isinstance(output, Tensor | Distribution):
@@ -70,11 +71,12 @@ class Target:
         cause = f"it returned {shown}, which does not fit the actions, {describe(space)}"
         return InputError(self.source, cause, "Check that it was made for this environment, or pass --env")
 
-    def probabilities(self, observations: Tensor, space: Discrete) -> Tensor:
+    def probabilities(self, observations: Observations, space: Discrete) -> Tensor:
         """π(a | s) for discrete actions, [N, A]."""
         if self.action_noise:
             raise InputError(self.source, "action_noise needs continuous actions", "Use epsilon")
-        rows, n = len(observations), int(space.n)
+        given = parts(observations)[0]
+        rows, n = len(given), int(space.n)
         output = self.output(observations)
         if isinstance(output, Distribution) and not isinstance(output, Categorical):
             raise self._misfit(output, space)
@@ -88,9 +90,9 @@ class Target:
             chosen = torch.where(chosen.any(-1, keepdim=True), chosen, torch.nan)
         else:
             raise self._misfit(scores, space)
-        return (1 - self.epsilon) * chosen.to(observations.device, torch.float32) + self.epsilon / n
+        return (1 - self.epsilon) * chosen.to(given.device, torch.float32) + self.epsilon / n
 
-    def draws(self, observations: Tensor, space: Box, count: int) -> Tensor:
+    def draws(self, observations: Observations, space: Box, count: int) -> Tensor:
         """`count` continuous actions for each observation, [count, N, *shape]."""
         if (self.epsilon or self.action_noise) and not space.is_bounded():
             raise InputError(self.source, "epsilon and action_noise need bounded actions", "Pass --env")
@@ -99,10 +101,11 @@ class Target:
             actions = output[None]
         else:
             actions = output.sample((count,)) if self.stochastic else _mode(output)[None]
-        shape = (len(observations), *space.shape)
+        given = parts(observations)[0]
+        shape = (len(given), *space.shape)
         if actions[0].numel() != torch.Size(shape).numel() or not actions.is_floating_point():
             raise self._misfit(actions[0], space)
-        actions = actions.to(observations.device, torch.float32).reshape(-1, *shape).expand(count, *shape)
+        actions = actions.to(given.device, torch.float32).reshape(-1, *shape).expand(count, *shape)
         low, high = (torch.as_tensor(bound).to(actions) for bound in (space.low, space.high))
         actions = actions.clamp(low, high)
         if self.action_noise:
@@ -115,13 +118,22 @@ class Target:
             )
         return actions
 
-    def sample(self, observations: Tensor, space: Space) -> Tensor:
-        """One action for each observation, as an environment takes it."""
+    def choice(self, observations: Observations, space: Space, draws: int) -> Tensor:
+        """Its probabilities of discrete actions, or `draws` continuous ones: only one if it is not random."""
         if isinstance(space, Discrete):
             choice = self.probabilities(observations, space)
         else:
-            choice = self.draws(observations, space, 1)[0]
+            choice = self.draws(observations, space, draws if self.is_random else 1)
         if not choice.isfinite().all():
             cause = f"it returned NaN, or an action outside {describe(space)}"
             raise InputError(self.source, cause, "Check its weights, and that it suits this environment")
-        return torch.multinomial(choice, 1)[:, 0] if isinstance(space, Discrete) else choice
+        return choice
+
+    def sample(self, observations: Observations, space: Space) -> Tensor:
+        """One action for each observation, as an environment takes it."""
+        return drawn(self.choice(observations, space, 1), space)
+
+
+def drawn(choice: Tensor, space: Space) -> Tensor:
+    """One action a row, from `Target.choice`."""
+    return torch.multinomial(choice, 1)[:, 0] if isinstance(space, Discrete) else choice[0]

@@ -1,13 +1,13 @@
 """Progress bars."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from rich.console import Console
 from rich.progress import Progress
 
-from torch_ope.evaluation.pipeline import Stage
+from torch_ope.progress import Advance, Stage
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def progress_bars(wanted: bool) -> Iterator[Stage]:
     shown = wanted and (console.is_terminal or console.is_jupyter)
     bars = Progress(console=console, transient=True, disable=not shown)
 
-    def stage(name: str, size: float) -> Callable[[float], None]:
+    def stage(name: str, size: float) -> Advance:
         return partial(bars.advance, bars.add_task(name, total=size))
 
     with bars:

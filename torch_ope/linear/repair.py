@@ -27,6 +27,10 @@ class Quantity:
     lowest_reward: float
     highest_reward: float
 
+    @classmethod
+    def of(cls, span: Horizon, rewards: Tensor) -> "Quantity":
+        return cls(span, min(rewards.min().item(), 0.0), max(rewards.max().item(), 0.0))
+
     @property
     def range(self) -> tuple[float, float]:
         return self.lowest_reward * self.span.length, self.highest_reward * self.span.length
@@ -56,24 +60,28 @@ class StableFit:
     ridge: float
 
 
+def relative_fit(moments: Moments, indicators: int, ridge: float) -> RidgeFit:
+    """The fit at a ridge that is relative to the features' mean variance.
+
+    The logged `indicators` are not penalised: they hold the constant, and shrinking it would leak value at
+    every step.
+    """
+    squares = moments.gram.detach().diagonal()
+    free = (torch.arange(len(squares), device=squares.device) < indicators) & (squares > 0)
+    variance = moments.variance[indicators:].mean().nan_to_num()
+    penalty = ridge * moments.weight * torch.where(variance > 0, variance, 1.0)
+    # No ridge is of use below the rounding error of its own feature's products.
+    return RidgeEmbedding(~free * penalty.maximum(16 * moments.precision * squares)).solve(moments)
+
+
 def stable_fits(
     moments: Moments, nu0: Tensor, indicators: int, ridge: float, quantity: Quantity
 ) -> list[StableFit | None]:
-    """Fit K policies, raising the ridge tenfold for those that diverge. None where no ridge helps.
-
-    The ridge is relative to the features' mean variance. The logged `indicators` are not penalised: they
-    hold the constant, and shrinking it would leak value at every step.
-    """
-    free = (torch.arange(len(moments.gram), device=nu0.device) < indicators) & (moments.gram.diagonal() > 0)
-    variance = moments.variance[indicators:].mean().nan_to_num()
-    penalty = ~free * moments.weight * torch.where(variance > 0, variance, 1.0)
-    # No ridge is of use below the rounding error of its own feature's products.
-    floor = ~free * 16 * moments.precision * moments.gram.diagonal()
-
+    """Fit K policies, raising the relative ridge tenfold for those that diverge. None where none helps."""
     fits: list[StableFit | None] = [None] * len(nu0)
     waiting = list(range(len(nu0)))
     while waiting:
-        fit = RidgeEmbedding(floor.maximum(ridge * penalty)).solve(moments[waiting])
+        fit = relative_fit(moments[waiting], indicators, ridge)
         values = quantity.values(fit, nu0[waiting])
         for place, (policy, value) in enumerate(zip(waiting, values, strict=True)):
             if value is not None:

@@ -1,0 +1,104 @@
+"""The suite's error with one part of the default taken out or changed."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from metrics import score, show
+from suite import SUITE, Task
+from tasks import DISCOUNTED, Places, begin, parser_for, remembered
+from trials import keyed
+
+import torch_ope
+from torch_ope import LearnedFeatures
+from torch_ope.training.recipe import RECIPES
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Options for `train`, where the variant needs its own features; options for `evaluate`; and patches."""
+
+    train: dict[str, Any] | None = None
+    evaluate: dict[str, Any] = field(default_factory=dict)
+    patches: dict[str, Any] = field(default_factory=dict)
+
+    @contextmanager
+    def patched(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, value in self.patches.items():
+                stack.enter_context(mock.patch(f"torch_ope.{name}", value))
+            yield
+
+
+VARIANTS = {
+    "default": Variant(),
+    "fixed-ridge": Variant(evaluate={"ridge": 1e-2}),
+    "no-imagined-rows": Variant(evaluate={"imagine": False}),
+    "no-traces": Variant(patches={"linear.traces._LONGEST": 1}),
+    "no-occupancy-weights": Variant(patches={"evaluation.reweighting._LARGEST_RATIO": 0.0}),
+    "unweighted": Variant(evaluate={"reweight": False}),
+    "no-dynamics-term": Variant({}, patches={"training.objectives.Dynamics.weight": 0.0}),
+    "one-step-td": Variant({}, patches={"training.objectives.SEGMENT": 1}),
+    "plain-adam": Variant({}, patches={"training.optimizer._WIDEST": 0}),
+    "bellman": Variant({"objective": "bellman"}),
+    "bcrl": Variant({"objective": "bcrl"}),
+    "td+bellman": Variant({"objective": "td+bellman"}),
+    "td+bcrl": Variant({"objective": "td+bcrl"}),
+    "frozen-encoder": Variant({"encoder": "agent"}),
+    "finetuned-encoder": Variant({"finetune": True}),
+}
+
+
+def _features(name: str, task: Task, places: Places, seed: int) -> LearnedFeatures:
+    """The variant's feature network, with the default's transition model unless the optimiser differs."""
+    train = partial(torch_ope.train, task.log(places, seed), task.policies(places), seed=seed)
+    path, variant = keyed(task, places, seed, ".safetensors"), VARIANTS[name]
+    if not path.exists():
+        torch_ope.save_features(train(), path)
+    default = torch_ope.load_features(path)
+    if variant.train is None:
+        return default
+    with variant.patched():
+        if name == "plain-adam":
+            return train()
+        with mock.patch.dict(RECIPES, default=replace(RECIPES["default"], model_rounds=1)):
+            own = train(**variant.train)
+    model = {key: weight for key, weight in default.weights.items() if key.startswith("model.")}
+    return replace(own, weights=own.weights | model)
+
+
+def _scores(name: str, task: Task, places: Places, seed: int) -> dict[str, float]:
+    features, variant = _features(name, task, places, seed), VARIANTS[name]
+    with variant.patched():
+        results = torch_ope.evaluate(
+            task.log(places, seed), task.policies(places), features=features, seed=seed, **variant.evaluate
+        )
+    return score([policy.value for policy in results], task.truths(places, DISCOUNTED))
+
+
+def main() -> None:
+    parser = parser_for(__doc__, list(SUITE))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    arguments = parser.parse_args()
+    places = begin(arguments)
+    tasks = [task for task in SUITE if task.name in (arguments.tasks or [task.name])]
+
+    show("variant", ["error", "spearman", "regret"])
+    for name in arguments.variants:
+        scores = [
+            remembered(
+                keyed(task, places, (VARIANTS[name], seed), ".json"),
+                partial(_scores, name, task, places, seed),
+            )
+            for task in tasks
+            for seed in arguments.seeds
+        ]
+        show(name, np.mean([list(each.values()) for each in scores], 0))
+
+
+if __name__ == "__main__":
+    main()

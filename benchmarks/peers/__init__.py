@@ -1,0 +1,1 @@
+"""The estimators that torch_ope is compared with."""

@@ -1,0 +1,102 @@
+"""Rows that the transition model imagines under the policy, and how much weight they have earned.
+
+They fill in where the policy goes and the log does not, and they follow the policy's own occupancy, under
+which linear FQI is a contraction.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_ope.evaluation.rows import FeatureRows
+from torch_ope.evaluation.sums import Rows
+from torch_ope.features.transition_model import TransitionModel, flat
+from torch_ope.linear.horizon import Horizon
+from torch_ope.linear.traces import agreement
+from torch_ope.modules import seeded
+from torch_ope.observations import to_tensors
+from torch_ope.policies.target import Target, drawn
+
+_JUDGED_ROWS = 4096
+_LONGEST_ROLLOUT = 1000
+_FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 16, 4096
+# A rollout ends when its discount, or its chance to have survived, falls below these.
+_LEAST_DISCOUNT, _LEAST_SURVIVAL = 0.02, 1e-3
+_CHUNK_ROWS = 4096
+
+
+def model_share(
+    rows: FeatureRows, model: TransitionModel, target: Target, q_weights: Tensor, gamma: float
+) -> float:
+    """The share of the features' TD error that the model explains on held-out rows, from 0 to 1.
+
+    That is 1 − Σ|y − ŷ| / Σ|y − Q(s, a)|, where y = r + γV(s′), and ŷ is the same for the model's outcome.
+    Noise in the task is in both sums, so a model earns little where there is much of it.
+    """
+    log, basis, device = rows.log, rows.basis, rows.device
+    index = np.flatnonzero(log.held_out)
+    index = index[:: max(-(-len(index) // _JUDGED_ROWS), 1)]
+    if not len(index):
+        return 0.0
+    observations, following = (
+        to_tensors(x[index], device) for x in (log.observations, log.next_observations)
+    )
+    actions, rewards, live = (rows.tensor(x[index]) for x in (log.actions, log.rewards, ~log.terminated))
+    outcome = model.step(flat(observations), actions, noise=0.0)
+
+    values = []
+    for successors in (following, model.observations(outcome.states)):
+        # The same random numbers for both, so that the policy's own noise does not count against the model.
+        with seeded(rows.seed, device):
+            values.append(basis.expected(successors, [target.choice(successors, rows.space, 2)])[0].double())
+    real = rewards + gamma * live * (values[0] @ q_weights)
+    imagined = outcome.reward + gamma * outcome.live * (values[1] @ q_weights)
+    weights = agreement(target.choice(observations, rows.space, 2), actions, rows.action_deviation).double()
+    fitted = basis.logged(observations, actions).double() @ q_weights
+    ratio = (weights @ (real - imagined).abs()) / (weights @ (real - fitted).abs())
+    return (1 - ratio).nan_to_num(0.0).clamp(0, 1).item()
+
+
+def imagine(
+    rows: FeatureRows, model: TransitionModel, target: Target, span: Horizon, count: int, noise: float
+) -> tuple[Rows, Tensor]:
+    """About `count` rows from the log's start states, weighted by their occupancy, and each one's rollout.
+
+    Rollouts are dropped as the discount falls, so that rows are spent where the weight is.
+    """
+    starts, device = rows.log.starts, rows.device
+    length = min(span.length, _LONGEST_ROLLOUT)
+    begun = min(max(round(count / length), _FEWEST_ROLLOUTS), _MOST_ROLLOUTS)
+    states = flat(
+        to_tensors(starts[torch.randperm(len(starts)).numpy()[np.arange(begun) % len(starts)]], device)
+    )
+    rollouts, survival = torch.arange(begun, device=device), torch.ones(begun, device=device)
+    actions = target.sample(model.observations(states), rows.space)
+
+    steps, choices = [], []
+    for step in range(min(span.steps or _LONGEST_ROLLOUT, _LONGEST_ROLLOUT)):
+        outcome = model.step(states, actions, noise)
+        choice = target.choice(model.observations(outcome.states), rows.space, 1)
+        weights = survival * (span.gamma**step / math.ceil(begun * span.gamma**step))
+        steps.append((states, actions, *outcome, weights, rollouts))
+        choices.append(choice[0] if actions.is_floating_point() else choice)
+
+        survival, discount = survival * outcome.live, span.gamma ** (step + 1)
+        going = ((rollouts < math.ceil(begun * discount)) & (survival > _LEAST_SURVIVAL)).nonzero()[:, 0]
+        if discount < _LEAST_DISCOUNT or not len(going):
+            break
+        states, actions = outcome.states[going], drawn(choice, rows.space)[going]
+        rollouts, survival = rollouts[going], survival[going]
+
+    states, actions, following, live, rewards, weights, rollouts = map(torch.cat, zip(*steps, strict=True))
+    phi, next_phi = [], []
+    for state, action, successor, choice in zip(
+        *(column.split(_CHUNK_ROWS) for column in (states, actions, following, torch.cat(choices))),
+        strict=True,
+    ):
+        phi.append(rows.basis.logged(model.observations(state), action))
+        choice = choice[None] if action.is_floating_point() else choice
+        next_phi.append(rows.basis.expected(model.observations(successor), [choice]))
+    return Rows(torch.cat(phi), torch.cat(next_phi, 1).mul_(live[:, None]), rewards, weights), rollouts

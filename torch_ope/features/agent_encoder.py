@@ -1,0 +1,72 @@
+"""An agent's own network as the encoder of observations."""
+
+import copy
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor, nn
+
+from torch_ope.errors import InputError
+from torch_ope.features.encoders import Encoder, Standardize, deviation
+from torch_ope.features.layers import agent_layer
+from torch_ope.observations import Observations
+from torch_ope.policies.target import Target
+from torch_ope.spaces import ObservationSpace, Space, subspaces
+
+
+def _made_up(space: Space) -> Tensor:
+    """Two fixed rows, which hold nothing of any log."""
+    if isinstance(space, Discrete):
+        return torch.tensor([0, int(space.n) - 1])
+    ramp = torch.linspace(0, 1, 2 * math.prod(space.shape), dtype=torch.float32).reshape(2, *space.shape)
+    return (255 * ramp).byte() if space.dtype == np.uint8 else ramp
+
+
+class AgentEncoder(Encoder):
+    """A copy of the agent, read at the module `name` or else at what its last linear layer reads.
+
+    A file holds the copy's weights but not its code. `signature` is its output on made-up observations, by
+    which a later job tells whether another policy's code is the same.
+    """
+
+    def __init__(
+        self, target: Target, name: str | None, space: ObservationSpace, device: torch.device, finetune: bool
+    ) -> None:
+        super().__init__()
+        rows = {key: _made_up(part).to(device) for key, part in subspaces(space).items()}
+        self._made_up: Observations = rows.get("", rows)
+        policy = target.policy
+        if isinstance(policy, nn.Module):
+            self.agent = policy = copy.deepcopy(policy).to(device).eval().requires_grad_(finetune)
+        self._layer = agent_layer(replace(target, policy=policy), name, self._made_up, None)
+        self._layer.route.gradients = finetune
+        self._source = target.source
+        self.signature = nn.Buffer(self._outputs(self._made_up).detach().clone())
+        self.dim = self.signature.shape[1]
+        self.standardize = Standardize(self.dim)
+
+    def _outputs(self, observations: Observations) -> Tensor:
+        outputs = self._layer(observations)
+        if not isinstance(outputs, Tensor):
+            raise InputError(self._source, "that layer gives no tensor", "Name another with --encoder")
+        return outputs.reshape(len(outputs), -1).float()
+
+    @torch.no_grad()
+    def sign(self) -> None:
+        self.signature.copy_(self._outputs(self._made_up))
+
+    def is_as_signed(self) -> bool:
+        gap = (self._outputs(self._made_up) - self.signature).norm()
+        return bool(gap <= 1e-2 * self.signature.norm())
+
+    def adapt(self, sample: Observations) -> None:
+        outputs = self._outputs(sample)
+        self.standardize.adapt(outputs)
+        # A layer's units share a scale. One that is almost always off must not be blown up.
+        self.standardize.scale.copy_(deviation((outputs - self.standardize.mean).flatten()))
+
+    def forward(self, observations: Observations) -> Tensor:
+        return self.standardize(self._outputs(observations))

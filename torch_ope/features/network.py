@@ -1,0 +1,63 @@
+"""The trainable feature network."""
+
+from itertools import pairwise
+
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor, nn
+
+from torch_ope.features.encoders import Encoder, action_encoder
+from torch_ope.modules import mixed_precision
+from torch_ope.observations import Observations
+from torch_ope.spaces import Space
+
+
+class Mlp(nn.Module):
+    """Trains in bfloat16 where it can, except for the first layer: that would blur its inputs."""
+
+    def __init__(self, inputs: int, widths: tuple[int, ...], *, normalized: bool) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for narrow, wide in pairwise((inputs, *widths)):
+            activation = [nn.LayerNorm(wide), nn.ReLU()] if normalized else [nn.SiLU()]
+            layers += [nn.Linear(narrow, wide), *activation]
+        self.first, self.rest = layers[0], nn.Sequential(*layers[1:])
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        hidden = self.first(inputs)
+        with mixed_precision(inputs.device, self.training):
+            return self.rest(hidden).float()
+
+
+class FeatureNetwork(nn.Module):
+    """f(s, a) for all policies. As a `Basis` it is [e_a, f] for discrete actions, and [1, f] otherwise."""
+
+    def __init__(self, encoder: Encoder, space: Space, widths: tuple[int, ...]) -> None:
+        super().__init__()
+        self.encoder, self.actions = encoder, action_encoder(space)
+        self.trunk = Mlp(encoder.dim + self.actions.dim, widths, normalized=True)
+        self.discrete = isinstance(space, Discrete)
+        self.indicators = self.actions.dim if self.discrete else 1
+        self.dim = self.indicators + widths[-1]
+
+    def forward(self, states: Tensor, actions: Tensor) -> Tensor:
+        """φ [N, dim], from encoded observations."""
+        coded = self.actions(actions)
+        indicators = coded if self.discrete else torch.ones_like(coded[:, :1])
+        return torch.cat([indicators, self.trunk(torch.cat([states, coded], 1))], 1)
+
+    def logged(self, observations: Observations, actions: Tensor) -> Tensor:
+        return self(self.encoder(observations), actions)
+
+    def expected(self, observations: Observations, choices: list[Tensor]) -> Tensor:
+        states = self.encoder(observations)
+        mean = states.new_zeros(len(choices), len(states), self.dim)
+        if self.discrete:
+            for action, share in enumerate(torch.stack(choices).unbind(-1)):
+                actions = torch.full((len(states),), action, device=states.device)
+                mean.addcmul_(share[..., None], self(states, actions))
+        else:
+            for policy, draws in enumerate(choices):
+                for draw in draws:
+                    mean[policy].add_(self(states, draw), alpha=1 / len(draws))
+        return mean

@@ -1,0 +1,69 @@
+"""Following the log for as long as it acts as the policy would, so that fewer steps lean on the features.
+
+The true Q's TD residual has mean 0 at every row, whatever came before. So does any sum of later residuals
+whose coefficients are known by then, and no behaviour probabilities are needed.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ope.linear.horizon import Horizon
+
+# The distance at which a continuous action stops counting as the policy's, in the log's standard deviations.
+_REACH = 0.55
+# Rows where the log acts otherwise still teach how Q varies with the action.
+_LEAST_WEIGHT = 0.1
+_LONGEST = 32
+
+
+def agreement(choice: Tensor, actions: Tensor, deviation: Tensor) -> Tensor:
+    """How near each of `actions` is to the policy's choice, from 0 to 1, as [N].
+
+    `choice` is probabilities [N, A], or draws [m, N, *shape] of actions whose logged `deviation` is [*shape].
+    """
+    if not actions.is_floating_point():
+        return choice.gather(1, actions[:, None])[:, 0] / choice.amax(1)
+    variance = (_REACH * deviation) ** 2 + (choice[0] - choice[-1]).square().mean(0) / 2
+    distances = (choice.mean(0) - actions).square() / variance
+    return (-distances.reshape(len(actions), -1).mean(1) / 2).exp().float()
+
+
+class Links(NamedTuple):
+    """For each row, as [..., N]: how far a trace carries on to the next row, and the row's own weight."""
+
+    carry: Tensor
+    weight: Tensor
+
+    @classmethod
+    def of(cls, next_agreement: Tensor, continues: Tensor) -> "Links":
+        """From the agreement of each row's next action [..., N], and whether there is one [N]."""
+        carry = next_agreement * continues
+        usual = carry.sum(-1, keepdim=True) / continues.sum().clamp(min=1)
+        return cls(carry, torch.where(continues, carry, usual).roll(1, -1) + _LEAST_WEIGHT)
+
+
+def accumulate_(values: Tensor, carry: Tensor, length: int) -> Tensor:
+    """x_t += carry_t · x_{t+1} from the end of each run of `length` rows, in place, for values [N, ...]."""
+    for step in reversed(range(length - 1)):
+        later = values[step + 1 :: length]
+        values[step::length][: len(later)].addcmul_(carry[step::length][: len(later)], later)
+    return values
+
+
+def averaged(
+    phi: Tensor, next_phi: Tensor, reward: Tensor, carry: Tensor, span: Horizon
+) -> tuple[Tensor, Tensor, Tensor]:
+    """next_phi [N, d] and reward [N] such that each row's TD residual is the mean along its trace.
+
+    Also the traces' discounted lengths [N], by which the rows must be weighted to stay unbiased. With a
+    finite horizon Q changes from step to step, so there are no traces.
+    """
+    if span.steps is not None or span.gamma == 0:
+        return next_phi, reward, torch.ones_like(carry)
+    carry = span.gamma * carry[:, None].to(phi.dtype)
+    rewards, lengths = accumulate_(torch.stack([reward, torch.ones_like(reward)], 1), carry, _LONGEST).T
+    change = accumulate_(next_phi.sub(phi, alpha=1 / span.gamma), carry, _LONGEST)
+    mean = change.div_(lengths[:, None].to(phi.dtype)).add_(phi, alpha=1 / span.gamma)
+    return mean, rewards / lengths, lengths.to(phi.dtype)

@@ -1,0 +1,100 @@
+"""A whole training, from a loaded log and policies to `LearnedFeatures`."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_ope import __version__
+from torch_ope.data.transitions import COLUMNS, Transitions
+from torch_ope.errors import InputError
+from torch_ope.features.agent_encoder import AgentEncoder
+from torch_ope.features.learned import Architecture, LearnedFeatures, Networks
+from torch_ope.features.transition_model import can_model
+from torch_ope.linear.horizon import Horizon
+from torch_ope.modules import seeded
+from torch_ope.options import TrainOptions
+from torch_ope.policies.target import Target
+from torch_ope.progress import Stage
+from torch_ope.spaces import Spaces
+from torch_ope.training.experience import Experience
+from torch_ope.training.feature_learner import FeatureLearner
+from torch_ope.training.loop import Learner, Record, copied, run_loop
+from torch_ope.training.model_learner import ModelLearner
+from torch_ope.training.objectives import OBJECTIVES
+from torch_ope.training.recipe import RECIPES
+
+FEWEST_ROWS = 100
+# Each head costs a forward pass a round. The closed form serves the policies between them as well.
+_MOST_HEADS = 16
+
+
+def _check(log: Transitions, options: TrainOptions) -> None:
+    for name in options.objective.split("+"):
+        if name not in OBJECTIVES:
+            remedy = f"Use {', '.join(OBJECTIVES)}, or several joined by +"
+            raise InputError("--objective", f"'{name}' is not an objective", remedy)
+    if len(log) < FEWEST_ROWS:
+        cause = f"its {len(log)} transitions are too few to train on"
+        raise InputError(log.source, cause, f"Log at least {FEWEST_ROWS}, or use --features agent")
+
+
+def _fingerprint(experience: Experience, networks: Networks, settings: object) -> str:
+    """Changes with anything that would change the training, so that only the same one resumes."""
+    digest = hashlib.sha256(repr(settings).encode())
+    arrays = [getattr(experience.log, name) for name in COLUMNS]
+    arrays += [t.cpu().double().numpy() for t in (*experience.choices, *networks.state_dict().values())]
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:16]
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def train_features(
+    log: Transitions,
+    spaces: Spaces,
+    targets: list[Target],
+    options: TrainOptions,
+    device: torch.device,
+    stage: Stage,
+    record: Record,
+    folder: Path | None,
+) -> tuple[LearnedFeatures, list[Path]]:
+    """Also returns the checkpoints in `folder`, to be removed once the result is safe."""
+    _check(log, options)
+    recipe, span = RECIPES[options.effort].for_log(len(log)), Horizon.of(options.horizon, options.gamma)
+    modelled = can_model(spaces) and not log.terminated.all()
+    shape = Architecture(spaces, recipe.widths, recipe.model_widths if modelled else (), options.encoder)
+    heads = [targets[i] for i in np.linspace(0, len(targets) - 1, min(len(targets), _MOST_HEADS), dtype=int)]
+    experience = Experience(log, spaces.action, heads, options.seed, device)
+
+    with seeded(options.seed, device), torch.no_grad():
+        networks = Networks(shape, targets[-1], device, options.finetune)
+        learners: dict[str, tuple[Learner, int]] = {
+            "features": (
+                FeatureLearner(networks.features, experience, options.objective, span),
+                recipe.rounds,
+            )
+        }
+        if networks.model is not None:
+            learners["model"] = ModelLearner(networks.model, experience), recipe.model_rounds
+
+    names = ("effort", "objective", "finetune", "gamma", "horizon", "seed")
+    training: dict[str, Any] = {name: np.asarray(getattr(options, name)).item() for name in names}
+    training |= {"policies": [head.name for head in heads], "transitions": len(log), "torch_ope": __version__}
+    checkpoints = {}
+    if folder is not None:
+        fingerprint = _fingerprint(experience, networks, (training, recipe, options.encoder))
+        checkpoints = {name: folder / f"resume-{fingerprint}-{name}.safetensors" for name in learners}
+    training["steps_kept"] = {
+        name: run_loop(
+            learner, rounds, options.seed, checkpoints.get(name), record, stage(f"Training {name}", rounds)
+        )
+        for name, (learner, rounds) in learners.items()
+    }
+    if isinstance(networks.features.encoder, AgentEncoder):
+        networks.features.encoder.sign()
+    return LearnedFeatures(shape, training, copied(networks)), list(checkpoints.values())
