@@ -11,7 +11,7 @@ import numpy as np
 from metrics import score, show
 from suite import SUITE, Task
 from tasks import DISCOUNTED, Places, begin, parser_for, remembered
-from trials import keyed
+from trials import keyed, network
 
 import torch_ope
 from torch_ope import LearnedFeatures
@@ -56,10 +56,10 @@ VARIANTS = {
 def _features(name: str, task: Task, places: Places, seed: int) -> LearnedFeatures:
     """The variant's feature network, with the default's transition model unless the optimiser differs."""
     train = partial(torch_ope.train, task.log(places, seed), task.policies(places), seed=seed)
-    path, variant = keyed(task, places, seed, ".safetensors"), VARIANTS[name]
-    if not path.exists():
-        torch_ope.save_features(train(), path)
-    default = torch_ope.load_features(path)
+    default, variant = (
+        torch_ope.load_features(network(task, places, seed, "default", None)[0]),
+        VARIANTS[name],
+    )
     if variant.train is None:
         return default
     with variant.patched():

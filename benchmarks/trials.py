@@ -1,4 +1,4 @@
-"""One timed `evaluate` on one task's log. Trials are cached until the package's code changes."""
+"""Timed runs of torch_ope on one task's log. They are cached until the package's code changes."""
 
 import ast
 import hashlib
@@ -26,19 +26,43 @@ def keyed(task: BaseTask, places: Places, settings: object, suffix: str) -> Path
     return task.cached(places, f"trial-{digest[:12]}{suffix}")
 
 
-def trial(task: BaseTask, places: Places, seed: int, span: Horizon, **options: Any) -> dict[str, Any]:
-    """Each policy's value, interval and trust, and the seconds from the files to the results."""
+def network(task: BaseTask, places: Places, seed: int, effort: str, device: str | None) -> tuple[Path, float]:
+    """A saved network and the seconds that it took. Training is the same for any horizon from 100 steps."""
+    path = keyed(task, places, (seed, effort, device), ".safetensors")
 
-    def run() -> dict[str, Any]:
+    def run() -> float:
         policies, log = task.policies(places), task.log(places, seed)
         torch_ope.load_policies(policies)  # Imports stay out of the time.
         began = time.perf_counter()
-        results = torch_ope.evaluate(
-            log, policies, gamma=span.gamma, horizon=span.steps, seed=seed, **options
+        torch_ope.save_features(torch_ope.train(log, policies, seed=seed, effort=effort, device=device), path)
+        return time.perf_counter() - began
+
+    return path, remembered(path.with_suffix(".json"), run)
+
+
+def trial(
+    task: BaseTask,
+    places: Places,
+    seed: int,
+    span: Horizon,
+    features: str = "learned",
+    effort: str = "default",
+    device: str | None = None,
+) -> dict[str, Any]:
+    """Each policy's value, interval and trust, and the seconds from the files to the results."""
+    options: dict[str, Any] = {"gamma": span.gamma, "horizon": span.steps, "seed": seed}
+    options |= {"effort": effort, "device": device}
+
+    def run() -> dict[str, Any]:
+        policies, log = task.policies(places), task.log(places, seed)
+        chosen, seconds = (
+            network(task, places, seed, effort, device) if features == "learned" else (features, 0)
         )
+        began = time.perf_counter()
+        results = torch_ope.evaluate(log, policies, features=chosen, **options)
         found = {
             field: [getattr(policy, field) for policy in results] for field in ("value", "interval", "trust")
         }
-        return found | {"seconds": time.perf_counter() - began}
+        return found | {"seconds": seconds + time.perf_counter() - began}
 
-    return remembered(keyed(task, places, (seed, span, sorted(options.items())), ".json"), run)
+    return remembered(keyed(task, places, (features, options), ".json"), run)

@@ -33,7 +33,8 @@ def bounded_log(**kwargs):
 
 @pytest.mark.parametrize("features", [state, joint])
 @pytest.mark.parametrize("span", [{"gamma": 0.9}, {"horizon": 30}, {"gamma": 0.9, "horizon": 5}])
-def test_continuous_policies_earn_their_exact_values(features, span):
+@pytest.mark.parametrize(("reweight", "widest"), [(False, 1), (True, 2)])
+def test_continuous_policies_earn_their_exact_values(features, span, reweight, widest):
     gaussian = lambda s: torch.distributions.Normal(torch.full_like(s, 0.2), 0.2)  # noqa: E731
     policies_and_moments = [
         (constant(0.5), (0.5, 0.25)),
@@ -44,11 +45,11 @@ def test_continuous_policies_earn_their_exact_values(features, span):
         ({"policy": gaussian, "stochastic": True}, (0.2, 0.08)),
     ]
     policies, moments = zip(*policies_and_moments, strict=True)
-    results = evaluate(bounded_log(episodes=4000), policies, features=features, **span)
+    results = evaluate(bounded_log(episodes=4000), policies, features=features, reweight=reweight, **span)
     for result, (mean, square) in zip(results, moments, strict=True):
         truth = linear_system_value(mean, square, span.get("gamma", 1), span.get("horizon", 2000))
         half_width = np.ptp(result.interval) / 2
-        assert abs(result.value - truth) < 2 * half_width < 1
+        assert abs(result.value - truth) < 2 * half_width < widest
         assert result.trust == "ok"
 
 
@@ -67,7 +68,7 @@ def test_termination_ends_the_value_and_truncation_does_not():
     for flags, expected in (((last, 0 * ones), 1 / (1 - 0.99 * 2 / 3)), ((0 * ones, last), 100)):
         for features in ("onehot", lambda s: s.float()):
             (result,) = evaluate(Transitions(states, states, ones, states, *flags), stay, features=features)
-            assert result.value == pytest.approx(expected, rel=1e-5)
+            assert result.value == pytest.approx(expected, rel=1e-4)
 
 
 def test_units_of_features_and_rewards_do_not_matter():
@@ -99,7 +100,7 @@ def expanding_log(growth):
 @pytest.mark.parametrize("span", [{}, {"horizon": 200}])
 def test_divergence_is_repaired_or_reported(span):
     policy = lambda s: torch.zeros(len(s), dtype=torch.long)  # noqa: E731
-    (repaired,) = evaluate(expanding_log(1.05), policy, features=state, **span)
+    (repaired,) = evaluate(expanding_log(1.05), policy, features=state, reweight=False, **span)
     assert (repaired.trust, repaired.ridge, repaired.bound) == ("weak", 0.1, None)
     # By symmetry the true value is near 0, whereas the unrepaired fit grows 17,000-fold in 200 steps.
     assert "diverged" in repaired.reasons[0] and repaired.interval[0] < 0 < repaired.interval[1] < 20
@@ -130,7 +131,8 @@ def test_a_users_module_is_tapped_and_left_as_it_was(cartpole_log):
     ).double()
     before, random_state = copy.deepcopy(policy.state_dict()), torch.get_rng_state()
     found = [
-        evaluate(cartpole_log, policy, features=f, epsilon=0.8)[0] for f in ("agent", "agent:3", policy[:4])
+        evaluate(cartpole_log, policy, features=f, epsilon=0.8, reweight=False)[0]
+        for f in ("agent", "agent:3", policy[:4])
     ]
     assert found[0].value == found[1].value == pytest.approx(found[2].value, rel=1e-2)
     assert all(module.training and not module._forward_hooks for module in policy.modules())

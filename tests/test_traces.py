@@ -48,7 +48,8 @@ def chain(rows, seed=0, states=4):
 
 def test_traced_rows_give_the_true_q_with_no_behaviour_probabilities():
     phi, next_phi, reward, choice, actions, q = chain(60_000)
-    carry, weight = Links.of(agreement(choice, actions.roll(-1), None), torch.arange(len(phi)) < len(phi) - 1)
+    agreements = agreement(choice, actions.roll(-1), None)
+    carry, weight = Links.of(agreements, agreements.roll(1))
     next_phi, reward, lengths = averaged(phi, next_phi, reward, carry, Horizon(None, 0.9))
     assert lengths.mean() > 1.8
     fit = RidgeEmbedding(0.0)(phi, next_phi, reward, weight * lengths)

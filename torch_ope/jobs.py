@@ -14,8 +14,8 @@ from torch_ope.errors import InputError
 from torch_ope.evaluation import pipeline, simulation
 from torch_ope.evaluation.agreement import conform, logged_environment
 from torch_ope.evaluation.results import Results
-from torch_ope.features.choice import FeaturesLike, resolve
 from torch_ope.features.learned import FILE_NAME, LearnedFeatures, save_features
+from torch_ope.features.setting import FeaturesLike, resolve
 from torch_ope.files import check_folder
 from torch_ope.modules import choose_device, seeded
 from torch_ope.options import CommonOptions, EvaluateOptions, TrainOptions, check_number

@@ -38,7 +38,7 @@ def estimate(
     bounds = paper_bounds(sums.held_out or moments, nu0, longest, quantity, estimator.delta)
 
     # A trained network learns to ignore what the log never varies, which hides it from χ².
-    far = rows.far_actions() if rows.trained else [0.0] * len(nu0)
+    far = rows.choices.far_shares() if rows.trained else [0.0] * len(nu0)
 
     results = []
     for policy, target in enumerate(rows.targets):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_ope.evaluation.rows import FeatureRows
 from torch_ope.evaluation.sums import Rows
+from torch_ope.features.choices import CHUNK_ROWS
 from torch_ope.features.transition_model import TransitionModel, flat
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.traces import agreement
@@ -24,7 +25,6 @@ _LONGEST_ROLLOUT = 1000
 _FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 16, 4096
 # A rollout ends when its discount, or its chance to have survived, falls below these.
 _LEAST_DISCOUNT, _LEAST_SURVIVAL = 0.02, 1e-3
-_CHUNK_ROWS = 4096
 
 
 def model_share(
@@ -49,11 +49,15 @@ def model_share(
     values = []
     for successors in (following, model.observations(outcome.states)):
         # The same random numbers for both, so that the policy's own noise does not count against the model.
-        with seeded(rows.seed, device):
-            values.append(basis.expected(successors, [target.choice(successors, rows.space, 2)])[0].double())
+        with seeded(rows.choices.seed, device):
+            values.append(
+                basis.expected(successors, [target.choice(successors, rows.choices.space, 2)])[0].double()
+            )
     real = rewards + gamma * live * (values[0] @ q_weights)
     imagined = outcome.reward + gamma * outcome.live * (values[1] @ q_weights)
-    weights = agreement(target.choice(observations, rows.space, 2), actions, rows.action_deviation).double()
+    weights = agreement(
+        target.choice(observations, rows.choices.space, 2), actions, rows.choices.deviation
+    ).double()
     fitted = basis.logged(observations, actions).double() @ q_weights
     ratio = (weights @ (real - imagined).abs()) / (weights @ (real - fitted).abs())
     return (1 - ratio).nan_to_num(0.0).clamp(0, 1).item()
@@ -73,12 +77,12 @@ def imagine(
         to_tensors(starts[torch.randperm(len(starts)).numpy()[np.arange(begun) % len(starts)]], device)
     )
     rollouts, survival = torch.arange(begun, device=device), torch.ones(begun, device=device)
-    actions = target.sample(model.observations(states), rows.space)
+    actions = target.sample(model.observations(states), rows.choices.space)
 
     steps, choices = [], []
     for step in range(min(span.steps or _LONGEST_ROLLOUT, _LONGEST_ROLLOUT)):
         outcome = model.step(states, actions, noise)
-        choice = target.choice(model.observations(outcome.states), rows.space, 1)
+        choice = target.choice(model.observations(outcome.states), rows.choices.space, 1)
         weights = survival * (span.gamma**step / math.ceil(begun * span.gamma**step))
         steps.append((states, actions, *outcome, weights, rollouts))
         choices.append(choice[0] if actions.is_floating_point() else choice)
@@ -87,13 +91,13 @@ def imagine(
         going = ((rollouts < math.ceil(begun * discount)) & (survival > _LEAST_SURVIVAL)).nonzero()[:, 0]
         if discount < _LEAST_DISCOUNT or not len(going):
             break
-        states, actions = outcome.states[going], drawn(choice, rows.space)[going]
+        states, actions = outcome.states[going], drawn(choice, rows.choices.space)[going]
         rollouts, survival = rollouts[going], survival[going]
 
     states, actions, following, live, rewards, weights, rollouts = map(torch.cat, zip(*steps, strict=True))
     phi, next_phi = [], []
     for state, action, successor, choice in zip(
-        *(column.split(_CHUNK_ROWS) for column in (states, actions, following, torch.cat(choices))),
+        *(column.split(CHUNK_ROWS) for column in (states, actions, following, torch.cat(choices))),
         strict=True,
     ):
         phi.append(rows.basis.logged(model.observations(state), action))

@@ -14,8 +14,9 @@ from torch_ope.evaluation.results import LogSummary, PolicyResult, Results
 from torch_ope.evaluation.rows import FeatureRows, group_size
 from torch_ope.evaluation.simulation import true_value
 from torch_ope.evaluation.sums import Estimator
-from torch_ope.features.choice import FeaturesLike, bases, feature_name
+from torch_ope.features.choices import Choices
 from torch_ope.features.learned import LearnedFeatures
+from torch_ope.features.setting import FeaturesLike, bases, feature_name
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.repair import Quantity
 from torch_ope.options import EvaluateOptions
@@ -63,7 +64,9 @@ def run(
             raise InputError("--features", cause, "Choose a narrower network")
         size = group_size(basis, len(log), estimator.reweight)
         for first in range(0, len(group), size):
-            rows = FeatureRows(log, spaces.action, basis, group[first : first + size], options.seed, device)
+            rows = FeatureRows(
+                Choices(log, spaces.action, group[first : first + size], options.seed, device), basis
+            )
             found |= {
                 r.name: r for r in estimate(rows, model if options.imagine else None, estimator, advance)
             }

@@ -86,7 +86,7 @@ def _imagined(
     span, target = estimator.quantity.span, rows.targets[policy]
     q_weights = found.fit.q_weights(gamma=span.matching_gamma)
     # A policy that ran on the whole log may still fail on a state that the model made up.
-    with seeded(rows.seed, rows.device), suppress(InputError):
+    with seeded(rows.choices.seed, rows.device), suppress(InputError):
         share = min(model_share(rows, model, target, q_weights, span.matching_gamma), _LARGEST_SHARE)
         if share >= _LEAST_SHARE:
             # Where the model is good, its predicted noise is its own error rather than the task's.

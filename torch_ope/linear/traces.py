@@ -37,11 +37,9 @@ class Links(NamedTuple):
     weight: Tensor
 
     @classmethod
-    def of(cls, next_agreement: Tensor, continues: Tensor) -> "Links":
-        """From the agreement of each row's next action [..., N], and whether there is one [N]."""
-        carry = next_agreement * continues
-        usual = carry.sum(-1, keepdim=True) / continues.sum().clamp(min=1)
-        return cls(carry, torch.where(continues, carry, usual).roll(1, -1) + _LEAST_WEIGHT)
+    def of(cls, next_agreement: Tensor, own_agreement: Tensor) -> "Links":
+        """`next_agreement` is that of the next row's action, and 0 where that row is not the next step."""
+        return cls(next_agreement, own_agreement + _LEAST_WEIGHT)
 
 
 def accumulate_(values: Tensor, carry: Tensor, length: int) -> Tensor:

@@ -6,17 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_ope.data.transitions import Transitions
-from torch_ope.features.encoders import deviation
-from torch_ope.linear.traces import Links, agreement
-from torch_ope.modules import seeded
+from torch_ope.features.choices import NEXT_DRAWS, Choices, chunks
+from torch_ope.linear.traces import Links
 from torch_ope.observations import Observations, to_tensors
-from torch_ope.policies.target import Target
-from torch_ope.spaces import Space
 
 SEGMENT = 16
-_DRAWS = 2
-_CHUNK_ROWS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,29 +29,16 @@ class Batch:
 class Experience:
     """Observations stay on the host, since images may not fit on the device."""
 
-    def __init__(
-        self, log: Transitions, space: Space, targets: list[Target], seed: int, device: torch.device
-    ) -> None:
-        self.log, self.space, self.targets, self.device = log, space, targets, device
-        self.actions, self.rewards, self.live, continues = (
-            torch.as_tensor(column, device=device)
-            for column in (log.actions, log.rewards, ~log.terminated, log.continues)
-        )
+    def __init__(self, policies: Choices) -> None:
+        self.policies, self.actions = policies, policies.actions
+        self.log, self.device = log, device = policies.log, policies.device
+        self.rewards, self.live = (torch.as_tensor(x, device=device) for x in (log.rewards, ~log.terminated))
         self.training_rows, self.held_out_rows = np.flatnonzero(~log.held_out), np.flatnonzero(log.held_out)
         self._discrete = not self.actions.is_floating_point()
-        with seeded(seed, device):
-            self.choices = [self._choice(target) for target in targets]
-        following, scale = self.actions.roll(-1, 0), deviation(self.actions.double())
-        carry, weight = Links.of(
-            torch.stack([agreement(c, following, scale) for c in self.choices]), continues
-        )
+        choices, links = zip(*map(policies.following, chunks(len(log))), strict=True)
+        self.choices = [torch.cat(parts, 0 if self._discrete else 1) for parts in zip(*choices, strict=True)]
+        carry, weight = (torch.cat(parts, 1) for parts in zip(*links, strict=True))
         self._links = Links(carry, weight / weight.mean(1, keepdim=True))
-
-    def _choice(self, target: Target) -> Tensor:
-        following = self.log.next_observations
-        chunks = (following[first : first + _CHUNK_ROWS] for first in range(0, len(following), _CHUNK_ROWS))
-        choices = [target.choice(to_tensors(chunk, self.device), self.space, _DRAWS) for chunk in chunks]
-        return torch.cat(choices, 0 if self._discrete else 1)
 
     def batch(self, size: int, *, held_out: bool = False) -> Batch:
         """About `size` rows, drawn with torch's generator. Each continuous choice is a single draw."""
@@ -65,7 +46,7 @@ class Experience:
         places = torch.randint(len(among), (size // SEGMENT, 1)) + torch.arange(SEGMENT)
         rows = among[places.flatten().numpy() % len(among)]
         index = torch.as_tensor(rows, device=self.device)
-        draw = int(torch.randint(_DRAWS, ()))
+        draw = int(torch.randint(NEXT_DRAWS, ()))
         return Batch(
             to_tensors(self.log.observations[rows], self.device),
             self.actions[index],

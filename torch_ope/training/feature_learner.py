@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torch_ope.features.network import FeatureNetwork
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.moments import Moments
-from torch_ope.linear.repair import Quantity, stable_fits
+from torch_ope.linear.repair import Quantity, relative_fit
 from torch_ope.linear.selection import bellman_regrets
-from torch_ope.linear.traces import averaged
 from torch_ope.observations import to_tensors
 from torch_ope.training.experience import SEGMENT, Batch, Experience
 from torch_ope.training.loop import STEPS_A_ROUND, Learner
@@ -18,10 +17,12 @@ from torch_ope.training.objectives import OBJECTIVES, Problem, Step
 
 _RATE = 3e-3
 _AGENT_RATE = 3e-4
-# TD cannot settle at a longer horizon in so few rounds. The closed form carries the values further.
+# TD is slow to settle at longer horizons. The closed form carries the values further.
 _LARGEST_GAMMA = 0.99
 _PROBE_RIDGE = 1e-2
 _PROBE_STARTS = 512
+# Held-out scores are noisy, so a later snapshot is passed over only if it is this many times worse.
+_CLEARLY_WORSE = 3
 
 
 class FeatureLearner(Learner):
@@ -38,16 +39,17 @@ class FeatureLearner(Learner):
         network.actions.adapt(experience.actions)
 
         self._quantity = Quantity.of(span, rewards)
-        discounted = Horizon(None, min(span.matching_gamma, _LARGEST_GAMMA))
+        self._gamma = min(span.matching_gamma, _LARGEST_GAMMA)
+        discounted = Horizon(None, self._gamma)
         unit = 0.3 * discounted.length * rewards.square().mean().sqrt().item() or 1.0
-        problem = Problem(len(experience.targets), Quantity.of(discounted, rewards), unit)
+        problem = Problem(len(experience.policies.targets), Quantity.of(discounted, rewards), unit)
         self._objectives = [
             kind(network, problem) for name in objective.split("+") for kind in OBJECTIVES[name]
         ]
         self.objectives = nn.ModuleList(self._objectives).to(self.device)
 
         self._rows = min(max(len(log) // 16, 256), 1024) // (2 * SEGMENT) * 2 * SEGMENT
-        self._starts = to_tensors(log.starts[:: -(-len(log.starts) // _PROBE_STARTS)], self.device)
+        self._starts = log.starts[:: -(-len(log.starts) // _PROBE_STARTS)]
 
     def rates(self) -> dict[nn.Parameter, float]:
         return {
@@ -67,40 +69,31 @@ class FeatureLearner(Learner):
             terms = {objective.name: objective.loss(step) for objective in self._objectives}
             yield torch.stack([o.weight * terms[o.name] for o in self._objectives]).sum(), terms
 
-    def _traced(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """Each policy's φ, φ′, reward and weights, as the estimator's first pass would take them."""
-        phi = self.network.logged(batch.observations, batch.actions)
+    def _features(self, batch: Batch) -> tuple[Tensor, Tensor]:
         following = self.network.expected(batch.next_observations, batch.choices).mul_(batch.live[:, None])
-        ends = torch.arange(len(phi), device=self.device) % SEGMENT == SEGMENT - 1
-        for next_phi, carry, weight in zip(following, *batch.links, strict=True):
-            next_phi, rewards, lengths = averaged(
-                phi, next_phi, batch.rewards, carry * ~ends, self._quantity.span
-            )
-            yield phi, next_phi, rewards, weight * lengths
+        return self.network.logged(batch.observations, batch.actions), following
 
     def probe(self) -> tuple[Tensor, dict[str, float]]:
         """Fit a sample of the training rows in closed form. The evidence is its held-out Q and TD errors."""
-        experience, gamma = self._experience, self._quantity.span.matching_gamma
-        choices = [target.choice(self._starts, experience.space, 2) for target in experience.targets]
-        nu0 = self.network.expected(self._starts, choices).mean(1).double()
-        fitted = self._traced(experience.batch(8 * self._rows))
-        held_out = self._traced(experience.batch(4 * self._rows, held_out=True))
+        experience, network = self._experience, self.network
+        choices = experience.policies.at(self._starts, 4, 0)
+        nu0 = network.expected(to_tensors(self._starts, self.device), choices).mean(1)
+        seen, held = experience.batch(8 * self._rows), experience.batch(4 * self._rows, held_out=True)
+        (phi, next_phi), (held_phi, held_next_phi) = self._features(seen), self._features(held)
         evidence, figures = [], {}
-        for target, start, rows, held in zip(experience.targets, nu0, fitted, held_out, strict=True):
-            moments = Moments.of(rows[0], rows[1][None], *rows[2:])
-            [found] = stable_fits(moments, start[None], self.network.indicators, _PROBE_RIDGE, self._quantity)
-            weights = torch.zeros_like(start)
-            if found is not None:
-                figures[f"estimate/{target.name}"] = self._quantity.clip(found.value)
-                weights = found.fit.q_weights(gamma=gamma).nan_to_num()
-            phi, next_phi, rewards, weight = held
-            q = phi.double() @ weights
-            errors = q - rewards - gamma * next_phi.double() @ weights
-            evidence.append(torch.stack([q * weight / weight.sum(), errors]))
+        for k, target in enumerate(experience.policies.targets):
+            moments = Moments.of(phi, next_phi[k, None], seen.rewards, seen.links.weight[k])
+            fit = relative_fit(moments, network.indicators, _PROBE_RIDGE)
+            if (value := self._quantity.values(fit, nu0[k, None])[0]) is not None:
+                figures[f"estimate/{target.name}"] = self._quantity.clip(value)
+            weights = fit.q_weights(gamma=self._gamma)[0].nan_to_num()
+            q = held_phi.double() @ weights
+            errors = q - held.rewards - self._gamma * held_next_phi[k].double() @ weights
+            evidence.append(torch.stack([q * held.links.weight[k], errors]))
         return torch.stack(evidence), figures
 
     def choose(self, evidence: Tensor) -> int:
         q, errors = evidence.permute(2, 1, 0, 3)
         regrets = bellman_regrets(q @ errors.mT).median(0).values
 
-        return int((regrets <= 3 * regrets.min()).nonzero().max())
+        return int((regrets <= _CLEARLY_WORSE * regrets.min()).nonzero().max())

@@ -119,7 +119,9 @@ class HeldOutBellman(Objective):
         fit = relative_fit(Moments.of(*fitted), step.network.indicators, self._RIDGE)
         # A fit that diverges teaches nothing.
         q_weights = fit.q_weights(gamma=self.gamma).nan_to_num().float()
-        return (weights * (rewards.float() + (self.gamma * next_phi - phi) @ q_weights).square()).mean()
+        # A gradient through the backup would flatten Q wherever transitions are noisy.
+        backup = (rewards.float() + self.gamma * next_phi @ q_weights).detach()
+        return (weights * (phi @ q_weights - backup).square()).mean()
 
 
 class Completeness(Objective):

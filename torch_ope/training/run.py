@@ -11,6 +11,7 @@ from torch_ope import __version__
 from torch_ope.data.transitions import COLUMNS, Transitions
 from torch_ope.errors import InputError
 from torch_ope.features.agent_encoder import AgentEncoder
+from torch_ope.features.choices import Choices
 from torch_ope.features.learned import Architecture, LearnedFeatures, Networks
 from torch_ope.features.transition_model import can_model
 from torch_ope.linear.horizon import Horizon
@@ -69,7 +70,7 @@ def train_features(
     modelled = can_model(spaces) and not log.terminated.all()
     shape = Architecture(spaces, recipe.widths, recipe.model_widths if modelled else (), options.encoder)
     heads = [targets[i] for i in np.linspace(0, len(targets) - 1, min(len(targets), _MOST_HEADS), dtype=int)]
-    experience = Experience(log, spaces.action, heads, options.seed, device)
+    experience = Experience(Choices(log, spaces.action, heads, options.seed, device))
 
     with seeded(options.seed, device), torch.no_grad():
         networks = Networks(shape, targets[-1], device, options.finetune)
