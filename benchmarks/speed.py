@@ -25,16 +25,17 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch_ope.load_policies(RUN)
-    print(f"{'rows':>9}{'collect s':>11}{'API s':>8}{'CLI s':>8}")
+    print(f"{'rows':>9}{'collect s':>11}{'CLI s':>8}{'API s':>8}{'fast s':>8}")
     with tempfile.TemporaryDirectory() as folder:
         log, out = Path(folder) / "log.npz", Path(folder) / "out"
         command = [Path(sys.executable).with_name("torch-ope"), "evaluate", "--stochastic"]
         command += ["--data", log, "--policies", RUN, "--out", out]
         for rows in arguments.rows:
             collect = seconds(partial(torch_ope.collect, ENV, RUN, rows, stochastic=True, out=log))
-            api = seconds(partial(torch_ope.evaluate, log, RUN, stochastic=True, out=out))
+            job = partial(torch_ope.evaluate, log, RUN, stochastic=True, out=out)
+            api, fast = seconds(job), seconds(partial(job, effort="fast"))
             cli = seconds(partial(subprocess.run, list(map(str, command)), check=True, capture_output=True))
-            print(f"{rows:>9}{collect:>11.1f}{api:>8.2f}{cli:>8.2f}", flush=True)
+            print(f"{rows:>9}{collect:>11.1f}{cli:>8.1f}{api:>8.1f}{fast:>8.1f}", flush=True)
 
 
 if __name__ == "__main__":

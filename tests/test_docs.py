@@ -25,7 +25,7 @@ def test_python_examples(page, tmp_path, monkeypatch):
 def test_configs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("torch_ope").symlink_to(ROOT / "torch_ope")
-    for command in ("collect", "evaluate"):
+    for command in ("collect", "train", "evaluate"):
         assert main([command, "--config", str(ROOT / "configs" / f"{command}.yaml")]) == 0
     assert torch_ope.load_results("out/cartpole")["final-exploring"].epsilon == 0.5
 

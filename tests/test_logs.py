@@ -177,3 +177,24 @@ def test_noise_is_seeded_and_measured_in_half_ranges():
 def test_collect_refuses_noise_that_it_cannot_apply(checkpoint):
     with pytest.raises(InputError, match="action_noise needs continuous actions"):
         torch_ope.collect("CartPole-v1", checkpoint, 10, action_noise=0.5)
+
+
+def test_dict_observations_read_alike_from_every_layout(tmp_path):
+    arrays = episodes([(4, False), (3, True)])
+    named = {
+        name: {"speed": arrays[name], "gear": arrays[name].reshape(-1).astype(int) % 3}
+        for name in ("observations", "next_observations")
+    }
+    with h5py.File(tmp_path / "groups.hdf5", "w") as file:
+        file.update(without(arrays, *named))
+        file.update({f"{name}/{key}": part for name, parts in named.items() for key, part in parts.items()})
+    torch_ope.save_log(load_log(tmp_path / "groups.hdf5"), tmp_path / "structured.npz")
+    for path in tmp_path.iterdir():
+        log = load_log(path)
+        assert log.starts["gear"].tolist() == [0, 1]
+        np.testing.assert_array_equal(log.next_observations["speed"], arrays["next_observations"])
+
+    with pytest.raises(InputError, match="'observations/speed' is NaN"):
+        from_arrays(arrays | named | {"observations": {"speed": np.nan * arrays["observations"]}}, "log")
+    with pytest.raises(InputError, match="'next_observations' has shape"):
+        from_arrays(arrays | {"observations": named["observations"]}, "log")
