@@ -165,10 +165,6 @@ def test_unsupported_agents_are_refused_by_name(tmp_path):
         "extractor.*Halve": PPO("MlpPolicy", DISCRETE, policy_kwargs={"features_extractor_class": Halve}),
         "activation.*Sine": PPO("MlpPolicy", DISCRETE, policy_kwargs={"activation_fn": Sine}),
         "gSDE": PPO("MlpPolicy", CONTINUOUS, use_sde=True),
-        "Tuple is not supported|Dict is not supported": PPO(
-            "MultiInputPolicy",
-            gymnasium.wrappers.TimeAwareObservation(gymnasium.make(DISCRETE), flatten=False),
-        ),
     }.items():
         model.save(tmp_path / "model.zip")
         with pytest.raises(InputError, match=rf"model\.zip.*({reason})"):

@@ -42,8 +42,8 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
-    """Matrix products in bfloat16, where the hardware has it."""
-    return torch.autocast(device.type, torch.bfloat16, wanted and _has_bfloat16(device))
+    """Matrix products in bfloat16, where the hardware has it. A cache could outlive a step's weights."""
+    return torch.autocast(device.type, torch.bfloat16, wanted and _has_bfloat16(device), cache_enabled=False)
 
 
 class Frozen:

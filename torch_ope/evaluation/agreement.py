@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import gymnasium
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Dict, Discrete
 from torch import Tensor
 from torch.distributions import Categorical
 
@@ -12,8 +12,20 @@ from torch_ope.data.environment import Environment
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
 from torch_ope.observations import to_tensors
+from torch_ope.policies.sb3 import SB3Policy, channels_last
 from torch_ope.policies.target import Target
-from torch_ope.spaces import Spaces
+from torch_ope.spaces import Spaces, subspaces
+
+
+def _facing(target: Target, spaces: Spaces, seen: Spaces | None) -> Spaces:
+    """A Stable-Baselines3 agent's spaces, with its images' channels last where `seen` has them so."""
+    if seen is None or not isinstance(target.policy, SB3Policy):
+        return spaces
+    parts, shown = subspaces(spaces.observation), subspaces(seen.observation)
+    for key, part in parts.items():
+        if (turned := channels_last(part)) is not None and key in shown and shown[key].shape == turned.shape:
+            parts[key] = turned
+    return replace(spaces, observation=parts[""] if "" in parts else Dict(list(parts.items())))
 
 
 def declared_spaces(
@@ -22,7 +34,8 @@ def declared_spaces(
     """The spaces that the sources declare, with the first source's name. Refuses any that disagree."""
     sources = [(environment.spaces, environment.id)] if environment else []
     sources += [(log.spaces, log.source)] if log is not None and log.spaces else []
-    sources += [(target.spaces, target.source) for target in targets if target.spaces]
+    seen = sources[0][0] if sources else log.guess_spaces() if log is not None else None
+    sources += [(_facing(target, target.spaces, seen), target.source) for target in targets if target.spaces]
     if not sources:
         return None
     spaces, owner = sources[0]

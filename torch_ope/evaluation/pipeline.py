@@ -79,5 +79,7 @@ def run(
             advance(1)
 
     settings = asdict(replace(options, device=str(device))) | {"features": feature_name(features)}
+    if isinstance(features, LearnedFeatures):
+        settings["training"] = features.training
     versions = {"torch_ope": __version__, "torch": str(torch.__version__), "gymnasium": gymnasium.__version__}
     return Results(tuple(found[target.name] for target in targets), summary, settings, versions)

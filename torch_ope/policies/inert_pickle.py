@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,22 @@ class Record:
     name = ""
     args: tuple[Any, ...] = ()
     state: Any = None
+    entries: dict[Any, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Record":
         record = super().__new__(cls)
-        record.args = args
+        record.args, record.entries = args, {}
         return record
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Discards the items of a mapping such as an OrderedDict."""
+        self.entries[key] = value
+
+    def items(self) -> Iterable[tuple[Any, Any]]:
+        """Those of a mapping such as an OrderedDict."""
+        return self.entries.items()
 
 
 class _Unpickler(pickle.Unpickler):

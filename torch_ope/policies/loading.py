@@ -18,7 +18,7 @@ from torch_ope.policies.rl_zoo import find_zoo_run
 from torch_ope.policies.sb3 import SB3Policy
 from torch_ope.policies.sb3_archive import Archive
 from torch_ope.policies.target import Target
-from torch_ope.policies.vec_normalize import Normalizer, load_normalizer
+from torch_ope.policies.vec_normalize import Normalizer, load_normalizer, one_set_of_statistics
 from torch_ope.spaces import Spaces, supported, supported_observations
 
 PolicyLike = str | os.PathLike[str] | Mapping[str, Any] | Policy | Target
@@ -153,7 +153,7 @@ def _from_object(policy: Any, spec: PolicySpec, device: str | torch.device) -> T
             chosen = _chosen_normalizer(spec)
             normalizer = None if chosen is None else load_normalizer(chosen)
         elif wrapper is not None and wrapper.norm_obs:
-            running = wrapper.obs_rms
+            running = one_set_of_statistics(wrapper.obs_rms, name)
             normalizer = Normalizer(
                 running.mean, running.var, wrapper.epsilon, wrapper.clip_obs, running.count
             )

@@ -4,8 +4,9 @@ import importlib
 import inspect
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from torch import Tensor, nn
 from torch.distributions import (
     AffineTransform,
@@ -17,9 +18,10 @@ from torch.distributions import (
 )
 
 from torch_ope.errors import InputError
+from torch_ope.observations import Observations
 from torch_ope.policies.sb3_archive import Archive, class_path
 from torch_ope.policies.vec_normalize import Normalizer
-from torch_ope.spaces import describe
+from torch_ope.spaces import Space, describe, subspaces
 
 
 class _Family(NamedTuple):
@@ -38,11 +40,22 @@ _FAMILIES = {
     "sb3_contrib.tqc.policies": _Family("TQCPolicy", "TQC", "critic.qf0"),
     "sb3_contrib.ars.policies": _Family("ARSPolicy", "ARS", "action_net"),
 }
+_LAYERS = "stable_baselines3.common.torch_layers"
 _TRAINING_ONLY = {":type:", ":serialized:", "optimizer_class", "optimizer_kwargs", "ortho_init", "device"}
 
 
+def channels_last(space: Space) -> Space | None:
+    """The space that an image had if the library moved its channels to the front; None if it is no image."""
+    if isinstance(space, Box) and space.dtype == np.uint8 and len(space.shape) == 3:
+        return Box(0, 255, (*space.shape[1:], space.shape[0]), np.uint8)
+    return None
+
+
 class SB3Policy(nn.Module):
-    """An agent behind its normaliser. It takes raw observations and acts in the environment's units."""
+    """An agent behind its normaliser. It takes raw observations and acts in the environment's units.
+
+    As in the library's `predict`, images may have their channels first or last.
+    """
 
     def __init__(self, archive: Archive, normalizer: Normalizer | None) -> None:
         super().__init__()
@@ -55,6 +68,7 @@ class SB3Policy(nn.Module):
                 f"{tuple(normalizer.mean.shape)}",
                 "Give its own with --normalizer; frame stacking is not supported",
             )
+        self._parts = subspaces(self.observation_space)
         self.normalizer = normalizer or nn.Identity()
         # VecNormalize works in float64, and rounding first would show in a coordinate that hardly varies.
         self.input_dtype = torch.float32 if normalizer is None else torch.float64
@@ -70,8 +84,16 @@ class SB3Policy(nn.Module):
             self.middle, self.half_range = nn.Buffer((high + low) / 2), nn.Buffer((high - low) / 2)
         self.eval().requires_grad_(False)
 
-    def forward(self, observations: Tensor) -> Tensor | Distribution:
-        agent, inputs = self.agent, self.normalizer(observations)
+    def _inputs(self, observations: Observations) -> Observations:
+        def upright(part: Tensor, space: Space) -> Tensor:
+            return part.permute(0, 3, 1, 2) if part.ndim == 4 and part.shape[1:] != space.shape else part
+
+        if isinstance(observations, Tensor):
+            return self.normalizer(upright(observations, self._parts[""]))
+        return {key: upright(observations[key], space) for key, space in self._parts.items()}
+
+    def forward(self, observations: Observations) -> Tensor | Distribution:
+        agent, inputs = self.agent, self._inputs(observations)
         discrete = isinstance(self.action_space, Discrete)
         if not self.is_distribution:
             actions = agent._predict(inputs, deterministic=True)
@@ -99,16 +121,16 @@ class SB3Policy(nn.Module):
         transforms = [TanhTransform(), AffineTransform(self.middle, self.half_range)]
         return TransformedDistribution(action, transforms, validate_args=False)
 
-    def state_critic(self, observations: Tensor) -> None:
+    def state_critic(self, observations: Observations) -> None:
         """Run the critic that sees only the state, if there is one, for the sake of hooks on its layers."""
         if hasattr(self.agent, "predict_values"):
-            self.agent.predict_values(self.normalizer(observations))
+            self.agent.predict_values(self._inputs(observations))
 
-    def action_critic(self, observations: Tensor, actions: Tensor) -> None:
+    def action_critic(self, observations: Observations, actions: Tensor) -> None:
         """Likewise for a critic of state and action, which was trained on actions scaled to [−1, 1]."""
         if hasattr(self.agent, "critic") and not isinstance(self.action_space, Discrete):
             scaled = (actions.flatten(1).float() - self.middle) / self.half_range
-            self.agent.critic(self.normalizer(observations), scaled)
+            self.agent.critic(self._inputs(observations), scaled)
 
 
 def _build(archive: Archive) -> nn.Module:
@@ -149,8 +171,7 @@ def _build(archive: Archive) -> nn.Module:
     if {k: w.shape for k, w in agent.state_dict().items()} != {k: w.shape for k, w in weights.items()}:
         raise InputError(
             source,
-            "its weights do not fit a standard MlpPolicy; CNNs, custom extractors and shared layers are "
-            "not supported",
+            "its weights do not fit a standard policy; custom extractors and shared layers are not supported",
             "Load it yourself, and pass it to torch_ope.evaluate as an nn.Module",
         )
     agent.load_state_dict(weights)
@@ -161,9 +182,16 @@ def _policy_kwargs(archive: Archive) -> dict[str, Any]:
     saved = archive.data.get("policy_kwargs") or {}
     kwargs = {key: value for key, value in saved.items() if key not in _TRAINING_ONLY and value is not None}
     remedy = "Load it yourself, and pass it to torch_ope.evaluate as an nn.Module"
+    # CnnPolicy and MultiInputPolicy differ from MlpPolicy only in their default extractor.
+    standard = (
+        "NatureCNN" if any("extractor.cnn." in name for name in archive.weights) else "FlattenExtractor"
+    )
+    standard = "CombinedExtractor" if isinstance(archive.spaces.observation, Dict) else standard
     extractor = class_path(kwargs.pop("features_extractor_class", ""))
-    if extractor not in ("", "stable_baselines3.common.torch_layers.FlattenExtractor"):
+    if extractor not in ("", f"{_LAYERS}.{standard}"):
         raise InputError(archive.source, f"its features extractor, {extractor}, is not supported", remedy)
+    if standard != "FlattenExtractor":
+        kwargs["features_extractor_class"] = getattr(importlib.import_module(_LAYERS), standard)
     if "activation_fn" in kwargs:
         module, _, name = class_path(kwargs["activation_fn"]).rpartition(".")
         if module != "torch.nn.modules.activation" or name not in nn.modules.activation.__all__:

@@ -11,12 +11,12 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from torch import Tensor
 
 from torch_ope.errors import InputError
 from torch_ope.policies import inert_pickle
-from torch_ope.spaces import Space, Spaces, supported
+from torch_ope.spaces import ObservationSpace, Space, Spaces, supported
 
 
 def class_path(text: object) -> str:
@@ -40,6 +40,26 @@ def _space(fields: dict[str, Any], source: str, *, needs_bounds: bool) -> Space:
         for key in ("low", "high")
     )
     return Box(low, high, dtype=dtype.type)
+
+
+def _part(record: inert_pickle.Record, source: str) -> Space:
+    state, numbers = record.state, inert_pickle.numbers
+    if record.name == "Discrete":
+        return supported(
+            Discrete(int(numbers(state["n"])), start=int(numbers(state.get("start", 0)))), source
+        )
+    if record.name != "Box":
+        return supported(record.name, source)
+    low, high = numbers(state["low"]), numbers(state["high"])
+    return Box(low, high, dtype=low.dtype.type)
+
+
+def _observation_space(fields: dict[str, Any], source: str) -> ObservationSpace:
+    if class_path(fields[":type:"]).rpartition(".")[2] != "Dict":
+        return _space(fields, source, needs_bounds=False)
+    # A Dict has no readable fields. Its order is kept, since the agent joins its parts in that order.
+    parts = inert_pickle.loads(base64.b64decode(fields[":serialized:"])).state["spaces"]
+    return Dict([(key, _part(part, source)) for key, part in parts.items()])
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +101,7 @@ class Archive:
     @cached_property
     def spaces(self) -> Spaces:
         return Spaces(
-            _space(self.data["observation_space"], self.source, needs_bounds=False),
+            _observation_space(self.data["observation_space"], self.source),
             _space(self.data["action_space"], self.source, needs_bounds=True),
         )
 
@@ -96,7 +116,7 @@ class Archive:
             return self.data.get("_last_original_obs") is not None
         space = self.spaces.observation
         if not isinstance(space, Box):
-            return False
+            return None if isinstance(space, Dict) else False
         seen = inert_pickle.numbers(inert_pickle.loads(base64.b64decode(last[":serialized:"])))
         # The network's last input betrays VecNormalize if it is outside the space, or was cast to float32.
         recast = space.dtype == np.float64 and seen.dtype == np.float32

@@ -28,6 +28,14 @@ class Normalizer(nn.Module):
         return ((observations - self.mean) / self.std).clamp(-self.clip, self.clip).float()
 
 
+def one_set_of_statistics(running: Any, source: object) -> Any:
+    """A VecNormalize's `obs_rms`, unless it has one for each key of a Dict."""
+    if isinstance(running, dict):
+        cause = "it normalises Dict observations, which is not supported"
+        raise InputError(source, cause, "Normalise inside an nn.Module, and pass that from Python")
+    return running
+
+
 def load_normalizer(path: Path) -> Normalizer | None:
     """The statistics in a VecNormalize pickle; None if it normalised rewards alone."""
     with reading(path, "a VecNormalize file"):
@@ -36,7 +44,7 @@ def load_normalizer(path: Path) -> Normalizer | None:
             raise InputError(path, "it holds no VecNormalize", "Give the file that VecNormalize.save wrote")
         if not state["norm_obs"]:
             return None
-        running = state["obs_rms"].state
+        running = one_set_of_statistics(state["obs_rms"], path).state
         values = running["mean"], running["var"], state["epsilon"], state["clip_obs"], running["count"]
         mean, var, epsilon, clip, count = map(inert_pickle.numbers, values)
         if mean.shape != var.shape or not (np.isfinite(mean + var).all() and (var + epsilon > 0).all()):
