@@ -121,13 +121,14 @@ def test_held_out_episodes_are_never_trained_on(tmp_path):
 
 
 def test_training_that_only_memorises_noise_is_cut_short(monkeypatch):
-    monkeypatch.setitem(RECIPES, "default", replace(RECIPES["fast"], rounds=200, model_rounds=200))
+    monkeypatch.setitem(RECIPES, "default", replace(RECIPES["fast"], rounds=632, model_rounds=632))
     rng = np.random.default_rng(0)
     states, following = rng.normal(size=(2, 600, 12))
     noise = torch_ope.Transitions(
         states, states[:, :1], rng.normal(size=600), following, *np.zeros((2, 600)), states
     )
-    assert train(noise, POLICY).training["steps_kept"]["model"] <= 200
+    # Of 800 steps each.
+    assert max(train(noise, POLICY).training["steps_kept"].values()) <= 400
 
 
 def test_the_command_line_trains_then_reuses(cartpole_log, checkpoint, tmp_path, capsys):

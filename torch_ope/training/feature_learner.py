@@ -21,8 +21,8 @@ _AGENT_RATE = 3e-4
 _LARGEST_GAMMA = 0.99
 _PROBE_RIDGE = 1e-2
 _PROBE_STARTS = 512
-# Held-out scores are noisy, so a later snapshot is passed over only if it is this many times worse.
-_CLEARLY_WORSE = 3
+# Held-out scores are noisy, and an early snapshot was taken at a high rate, so it must win by these ratios.
+_WORSE_SCORE, _WORSE_ERROR = 3.0, 1.25
 
 
 class FeatureLearner(Learner):
@@ -89,11 +89,13 @@ class FeatureLearner(Learner):
             weights = fit.q_weights(gamma=self._gamma)[0].nan_to_num()
             q = held_phi.double() @ weights
             errors = q - held.rewards - self._gamma * held_next_phi[k].double() @ weights
-            evidence.append(torch.stack([q * held.links.weight[k], errors]))
+            evidence.append(torch.stack([held.links.weight[k], q, errors]))
         return torch.stack(evidence), figures
 
     def choose(self, evidence: Tensor) -> int:
-        q, errors = evidence.permute(2, 1, 0, 3)
-        regrets = bellman_regrets(q @ errors.mT).median(0).values
-
-        return int((regrets <= _CLEARLY_WORSE * regrets.min()).nonzero().max())
+        """The latest snapshot that is not clearly worse than the best, in both its score and its TD error."""
+        weights, q, errors = evidence.permute(2, 1, 0, 3)
+        regrets = bellman_regrets(weights * q @ errors.mT).median(0).values
+        sizes = (weights * errors.abs()).mean(-1).median(0).values
+        passed_over = (regrets > _WORSE_SCORE * regrets.min()) & (sizes > _WORSE_ERROR * sizes.min())
+        return int((~passed_over).nonzero().max())
