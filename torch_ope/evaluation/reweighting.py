@@ -4,8 +4,10 @@ Linear FQI is a contraction under that occupancy, and the fit itself estimates i
 reweighted, and fitted again. Imagined rows join both the estimate of the occupancy and the second fit.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,7 +20,7 @@ from torch_ope.features.transition_model import TransitionModel
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.influence import Influence
 from torch_ope.linear.moments import Moments
-from torch_ope.linear.repair import StableFit, stable_fits
+from torch_ope.linear.repair import Quantity, StableFit, stable_fits
 from torch_ope.linear.selection import held_out_ridge
 from torch_ope.linear.traces import averaged
 from torch_ope.modules import seeded
@@ -110,7 +112,9 @@ def _plan(
 
     def first_fit() -> StableFit | None:
         mixed = weighting.mixed(moments)
-        return stable_fits(mixed, nu0[None], rows.basis.indicators, _FIRST_RIDGE, estimator.quantity)[0]
+        fit = partial(stable_fits, mixed, nu0[None], rows.basis.indicators, _FIRST_RIDGE)
+        # A fit that only overshoots the possible values can still guide the one that is reported.
+        return fit(estimator.quantity)[0] or fit(Quantity(span, -math.inf, math.inf))[0]
 
     found = first_fit()
     if found and model and (earned := _imagined(found, rows, weighting.policy, model, estimator)):
