@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -37,7 +38,6 @@ class Variant:
 VARIANTS = {
     "default": Variant(),
     "fixed-ridge": Variant(evaluate={"ridge": 1e-2}),
-    "no-imagined-rows": Variant(evaluate={"imagine": False}),
     "no-traces": Variant(patches={"linear.traces._LONGEST": 1}),
     "no-occupancy-weights": Variant(patches={"evaluation.reweighting._LARGEST_RATIO": 0.0}),
     "unweighted": Variant(evaluate={"reweight": False}),
@@ -53,51 +53,46 @@ VARIANTS = {
 }
 
 
-def _features(name: str, task: Task, places: Places, seed: int) -> LearnedFeatures:
+def _features(name: str, task: Task, places: Places, seed: int, effort: str) -> LearnedFeatures:
     """The variant's feature network, with the default's transition model unless the optimiser differs."""
-    train = partial(torch_ope.train, task.log(places, seed), task.policies(places), seed=seed)
-    default, variant = (
-        torch_ope.load_features(network(task, places, seed, "default", None)[0]),
-        VARIANTS[name],
-    )
+    train = partial(torch_ope.train, task.log(places, seed), task.policies(places), seed=seed, effort=effort)
+    default, variant = torch_ope.load_features(network(task, places, seed, effort, None)[0]), VARIANTS[name]
     if variant.train is None:
         return default
     with variant.patched():
         if name == "plain-adam":
             return train()
-        with mock.patch.dict(RECIPES, default=replace(RECIPES["default"], model_rounds=1)):
+        with mock.patch.dict(RECIPES, {effort: replace(RECIPES[effort], model_rounds=1)}):
             own = train(**variant.train)
     model = {key: weight for key, weight in default.weights.items() if key.startswith("model.")}
     return replace(own, weights=own.weights | model)
 
 
-def _scores(name: str, task: Task, places: Places, seed: int) -> dict[str, float]:
-    features, variant = _features(name, task, places, seed), VARIANTS[name]
-    with variant.patched():
-        results = torch_ope.evaluate(
-            task.log(places, seed), task.policies(places), features=features, seed=seed, **variant.evaluate
-        )
-    return score([policy.value for policy in results], task.truths(places, DISCOUNTED))
+def _errors(name: str, task: Task, places: Places, seed: int, effort: str) -> list[float]:
+    """With imagined rows and without."""
+    options = VARIANTS[name].evaluate | {"seed": seed, "effort": effort}
+    options["features"] = _features(name, task, places, seed, effort)
+    evaluate = partial(torch_ope.evaluate, task.log(places, seed), task.policies(places), **options)
+    with VARIANTS[name].patched():
+        estimates = [[policy.value for policy in evaluate(imagine=imagine)] for imagine in (True, False)]
+    return [score(values, task.truths(places, DISCOUNTED))["error"] for values in estimates]
 
 
 def main() -> None:
     parser = parser_for(__doc__, list(SUITE))
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--effort", choices=RECIPES, default="default")
     arguments = parser.parse_args()
-    places = begin(arguments)
+    places, effort = begin(arguments), arguments.effort
     tasks = [task for task in SUITE if task.name in (arguments.tasks or [task.name])]
 
-    show("variant", ["error", "spearman", "regret"])
+    show("variant", ["error", "log alone"])
     for name in arguments.variants:
-        scores = [
-            remembered(
-                keyed(task, places, (VARIANTS[name], seed), ".json"),
-                partial(_scores, name, task, places, seed),
-            )
-            for task in tasks
-            for seed in arguments.seeds
-        ]
-        show(name, np.mean([list(each.values()) for each in scores], 0))
+        errors = []
+        for task, seed in product(tasks, arguments.seeds):
+            path = keyed(task, places, (VARIANTS[name], seed, effort), ".json")
+            errors.append(remembered(path, partial(_errors, name, task, places, seed, effort)))
+        show(name, np.mean(errors, 0))
 
 
 if __name__ == "__main__":
