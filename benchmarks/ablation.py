@@ -48,8 +48,6 @@ VARIANTS = {
     "bcrl": Variant({"objective": "bcrl"}),
     "td+bellman": Variant({"objective": "td+bellman"}),
     "td+bcrl": Variant({"objective": "td+bcrl"}),
-    "frozen-encoder": Variant({"encoder": "agent"}),
-    "finetuned-encoder": Variant({"finetune": True}),
 }
 
 

@@ -182,3 +182,15 @@ def test_a_policy_that_fails_on_imagined_states_is_valued_from_the_log_alone():
     fussy = lambda s: torch.where(torch.isin(s, known), 0.0, torch.nan)  # noqa: E731
     (result,) = evaluate(log, fussy, gamma=0.9)
     assert (result.value, result.imagined) == (pytest.approx(-1 / (1 - 0.9 * 0.64), rel=0.07), 0)
+
+
+def test_a_policy_that_leaves_a_narrow_log_is_unsupported():
+    # Every state and action is in the log's range, but the log only ever pushes against the state.
+    rng = np.random.default_rng(0)
+    s = rng.uniform(-1, 1, (6000, 1))
+    a, none = -s + rng.normal(0, 0.03, s.shape), np.zeros(6000)
+    log = Transitions(s, a, s * a, 0.7 * s + 0.3 * a, none, none, start_observations=s[np.abs(s[:, 0]) > 0.5])
+    against, along = evaluate(log, [lambda s: -s, lambda s: s], gamma=0.9)
+    assert against.value == pytest.approx(-np.mean(log.starts**2) / (1 - 0.9 * 0.16), rel=0.05)
+    assert (against.trust, along.trust, along.value) == ("ok", "unsupported", None)
+    assert "unlike any in the log" in along.reasons[0]

@@ -51,6 +51,7 @@ def estimate(
         judged = verdict.judge(
             unlogged_visits=unlogged,
             far_actions=far[policy],
+            unseen=weighting.unseen if weighting else 0.0,
             effective_rows=moments.rows / (1 + chi2),
             ridge=found.ridge,
             repaired=found.ridge > first_ridge,

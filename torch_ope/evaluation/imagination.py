@@ -5,6 +5,7 @@ which linear FQI is a contraction.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from torch_ope.evaluation.rows import FeatureRows
 from torch_ope.evaluation.sums import Rows
+from torch_ope.evaluation.support import QUERIES, unseen_share
 from torch_ope.features.choices import CHUNK_ROWS
 from torch_ope.features.transition_model import TransitionModel, flat
 from torch_ope.linear.horizon import Horizon
@@ -25,6 +27,15 @@ _LONGEST_ROLLOUT = 1000
 _FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 16, 4096
 # A rollout ends when its discount, or its chance to have survived, falls below these.
 _LEAST_DISCOUNT, _LEAST_SURVIVAL = 0.02, 1e-3
+
+
+class Imagined(NamedTuple):
+    """Rows whose weights sum to `share`, each one's rollout, and the part that is unlike the log."""
+
+    rows: Rows
+    rollouts: Tensor
+    share: float
+    unseen: float
 
 
 def model_share(
@@ -64,9 +75,9 @@ def model_share(
 
 
 def imagine(
-    rows: FeatureRows, model: TransitionModel, target: Target, span: Horizon, count: int, noise: float
-) -> tuple[Rows, Tensor]:
-    """About `count` rows from the log's start states, weighted by their occupancy, and each one's rollout.
+    rows: FeatureRows, model: TransitionModel, target: Target, span: Horizon, count: int, share: float
+) -> Imagined:
+    """About `count` rows from the log's start states, weighted by their occupancy.
 
     Rollouts are dropped as the discount falls, so that rows are spent where the weight is.
     """
@@ -79,6 +90,8 @@ def imagine(
     rollouts, survival = torch.arange(begun, device=device), torch.ones(begun, device=device)
     actions = target.sample(model.observations(states), rows.choices.space)
 
+    # Where the model is good, its predicted noise is its own error rather than the task's.
+    noise = (1 - share) ** 2
     steps, choices = [], []
     for step in range(min(span.steps or _LONGEST_ROLLOUT, _LONGEST_ROLLOUT)):
         outcome = model.step(states, actions, noise)
@@ -103,4 +116,9 @@ def imagine(
         phi.append(rows.basis.logged(model.observations(state), action))
         choice = choice[None] if action.is_floating_point() else choice
         next_phi.append(rows.basis.expected(model.observations(successor), [choice]))
-    return Rows(torch.cat(phi), torch.cat(next_phi, 1).mul_(live[:, None]), rewards, weights), rollouts
+    weights *= share / weights.sum()
+    imagined = Rows(torch.cat(phi), torch.cat(next_phi, 1).mul_(live[:, None]), rewards, weights)
+    typical = torch.multinomial(weights, QUERIES, replacement=True)
+    return Imagined(
+        imagined, rollouts, share, unseen_share(rows.choices, model, states[typical], actions[typical])
+    )

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torch_ope.errors import InputError
-from torch_ope.evaluation.imagination import imagine, model_share
+from torch_ope.evaluation.imagination import Imagined, imagine, model_share
 from torch_ope.evaluation.rows import Chunk, FeatureRows
 from torch_ope.evaluation.sums import Estimator, Rows, Sums
 from torch_ope.features.transition_model import TransitionModel
@@ -38,6 +38,7 @@ class Weighting:
     """How one policy's rows are weighted. φᵀ`ratio` is its occupancy over the first pass's distribution.
 
     `imagined` holds `share` of the weight, and `imagined_variance` is what its rollouts add to the value's.
+    `unseen` is the part of them that is unlike anything in the log.
     """
 
     policy: int
@@ -46,6 +47,7 @@ class Weighting:
     ratio: Tensor | None = None
     scale: float = 1.0
     share: float = 0.0
+    unseen: float = 0.0
     imagined: Moments | None = None
     imagined_variance: float = 0.0
 
@@ -83,19 +85,15 @@ def _pass(rows: FeatureRows, weightings: list[Weighting], split: bool) -> list[S
 
 def _imagined(
     found: StableFit, rows: FeatureRows, policy: int, model: TransitionModel, estimator: Estimator
-) -> tuple[Rows, Tensor, float] | None:
-    """Imagined rows whose weights sum to the share that the model earns, their rollouts, and the share."""
+) -> Imagined | None:
+    """Imagined rows, if the model earns enough weight."""
     span, target = estimator.quantity.span, rows.targets[policy]
     q_weights = found.fit.q_weights(gamma=span.matching_gamma)
     # A policy that ran on the whole log may still fail on a state that the model made up.
     with seeded(rows.choices.seed, rows.device), suppress(InputError):
         share = min(model_share(rows, model, target, q_weights, span.matching_gamma), _LARGEST_SHARE)
         if share >= _LEAST_SHARE:
-            # Where the model is good, its predicted noise is its own error rather than the task's.
-            imagined, rollouts = imagine(rows, model, target, span, estimator.imagined_rows, (1 - share) ** 2)
-            assert imagined.weights is not None
-            imagined.weights.mul_(share / imagined.weights.sum())
-            return imagined, rollouts, share
+            return imagine(rows, model, target, span, estimator.imagined_rows, share)
     return None
 
 
@@ -118,7 +116,7 @@ def _plan(
 
     found = first_fit()
     if found and model and (earned := _imagined(found, rows, weighting.policy, model, estimator)):
-        imagined, rollouts, weighting.share = earned
+        imagined, rollouts, weighting.share, weighting.unseen = earned
         weighting.imagined = Moments.of(*imagined)
         if found := first_fit():
             each = rollouts.bincount(imagined.influences(Influence.of(found.fit, nu0, span)))

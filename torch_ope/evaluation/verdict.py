@@ -19,6 +19,7 @@ def judge(
     *,
     unlogged_visits: float,
     far_actions: float,
+    unseen: float,
     effective_rows: float,
     ridge: float,
     repaired: bool,
@@ -27,6 +28,7 @@ def judge(
     """`unlogged_visits` is how often, discounted, the policy takes an action of which the log has no case.
 
     `far_actions` is the share of logged states at which its continuous action is far beyond all of the log's.
+    `unseen` is the share of its imagined steps that are unlike any in the log.
     """
     reasons = []
     if unlogged_visits > 0.001:
@@ -39,6 +41,10 @@ def judge(
             f"at {far_actions:.0%} of the logged states it acts far beyond the log's range of actions; "
             "log with more exploration"
         )
+    elif unseen > 0.2:
+        reasons.append(
+            f"about {unseen:.0%} of its steps would be unlike any in the log; log data closer to it"
+        )
     elif not effective_rows >= 100:
         reasons.append(
             f"the log is worth about {effective_rows:.2g} transitions of this policy; log data closer to it"
@@ -47,6 +53,6 @@ def judge(
         reasons.append("the reweighted fit diverged, so this is the unweighted one")
     if repaired:
         reasons.append(f"the fit diverged until the ridge was raised to {ridge:g}, which biases it")
-    if unlogged_visits > 0.05 or far_actions > 0.25 or not effective_rows >= 1:
+    if unlogged_visits > 0.05 or far_actions > 0.25 or unseen > 0.5 or not effective_rows >= 1:
         return Verdict("unsupported", tuple(reasons))
     return Verdict("weak" if reasons else "ok", tuple(reasons))

@@ -79,8 +79,11 @@ class TransitionModel(nn.Module):
     def reward_unit(self) -> Tensor:
         return self.reward_range.abs().max().clamp(min=1e-30)
 
+    def inputs(self, states: Tensor, actions: Tensor) -> Tensor:
+        return torch.cat([self.states(states), self.actions(actions)], 1)
+
     def forward(self, states: Tensor, actions: Tensor) -> Prediction:
-        output = self.head(self.trunk(torch.cat([self.states(states), self.actions(actions)], 1)))
+        output = self.head(self.trunk(self.inputs(states, actions)))
         mean, noise = output[:, :-2].chunk(2, 1)
         log_noise = _LOG_LEAST_NOISE + nn.functional.softplus(noise - _LOG_LEAST_NOISE)
         return Prediction(mean, log_noise, output[:, -2], output[:, -1])
