@@ -68,7 +68,7 @@ def _features(name: str, task: Task, places: Places, seed: int, effort: str) -> 
 
 def _errors(name: str, task: Task, places: Places, seed: int, effort: str) -> list[float]:
     """With imagined rows and without."""
-    options = VARIANTS[name].evaluate | {"seed": seed, "effort": effort}
+    options: dict[str, Any] = VARIANTS[name].evaluate | {"seed": seed, "effort": effort}
     options["features"] = _features(name, task, places, seed, effort)
     evaluate = partial(torch_ope.evaluate, task.log(places, seed), task.policies(places), **options)
     with VARIANTS[name].patched():

@@ -19,6 +19,7 @@ from torch_ope import InputError, evaluate, load_features, train
 from torch_ope.cli.main import main
 from torch_ope.demo import RUN
 from torch_ope.spaces import Spaces
+from torch_ope.training.feature_learner import FeatureLearner
 from torch_ope.training.optimizer import WhitenedAdam
 from torch_ope.training.recipe import RECIPES
 
@@ -127,8 +128,18 @@ def test_training_that_only_memorises_noise_is_cut_short(monkeypatch):
     noise = torch_ope.Transitions(
         states, states[:, :1], rng.normal(size=600), following, *np.zeros((2, 600)), states
     )
-    # Of 800 steps each.
-    assert max(train(noise, POLICY).training["steps_kept"].values()) <= 400
+    # Of 800 steps.
+    assert train(noise, POLICY).training["steps_kept"]["model"] <= 200
+
+
+@pytest.mark.parametrize(("last_error", "kept"), [(0.2, 2), (2.0, 1)])
+def test_the_last_snapshot_is_kept_unless_it_is_clearly_worse(last_error, kept):
+    # One-step episodes: Q is the true mean reward plus an error, and rewards are noisy.
+    torch.manual_seed(0)
+    truth, noise = torch.randn(2, 5000)
+    q = truth + torch.tensor([[3.0], [0.01], [last_error]]) * torch.randn(3, 5000)
+    evidence = torch.stack([torch.ones_like(q), q, q - truth - noise], 1)[:, None]
+    assert FeatureLearner.choose(evidence) == kept
 
 
 def test_the_command_line_trains_then_reuses(cartpole_log, checkpoint, tmp_path, capsys):

@@ -92,7 +92,8 @@ class FeatureLearner(Learner):
             evidence.append(torch.stack([held.links.weight[k], q, errors]))
         return torch.stack(evidence), figures
 
-    def choose(self, evidence: Tensor) -> int:
+    @staticmethod
+    def choose(evidence: Tensor) -> int:
         """The latest snapshot that is not clearly worse than the best, in both its score and its TD error."""
         weights, q, errors = evidence.permute(2, 1, 0, 3)
         regrets = bellman_regrets(weights * q @ errors.mT).median(0).values

@@ -45,7 +45,8 @@ class Learner(nn.Module):
         """Evidence from held-out rows for `choose`, and figures to report."""
         raise NotImplementedError
 
-    def choose(self, evidence: Tensor) -> int:
+    @staticmethod
+    def choose(evidence: Tensor) -> int:
         """The best snapshot, from the stacked evidence of all."""
         raise NotImplementedError
 

@@ -60,5 +60,6 @@ class ModelLearner(Learner):
         error = errors.abs().mean() + endings
         return error, {"held_out/model": error.item()}
 
-    def choose(self, evidence: Tensor) -> int:
+    @staticmethod
+    def choose(evidence: Tensor) -> int:
         return int(evidence.argmin())
