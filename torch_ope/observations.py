@@ -33,6 +33,11 @@ def fields(array: Array) -> dict[str, Array]:
     return {key: array[key] for key in array.dtype.names} if array.dtype.names else {"": array}
 
 
+def thinned(rows: Array, most: int) -> Array:
+    """At most `most` of the rows, evenly spaced."""
+    return rows[:: max(-(-len(rows) // most), 1)]
+
+
 def to_tensors(array: Array, device: torch.device) -> Observations:
     if array.dtype.names:
         return {key: torch.as_tensor(part.copy(), device=device) for key, part in fields(array).items()}

@@ -145,6 +145,7 @@ class Transitions:
     @cached_property
     def clusters(self) -> Array:
         """Each row's group of dependent rows: its episode, or in a log of few episodes, its block of rows."""
+        # The rows' influences sum to 0, so a few long episodes would show no noise at all. Cut those up.
         if len(self.first_rows) >= _FEWEST_CLUSTERS:
             return self.episodes
         return np.arange(len(self)) * _FEWEST_CLUSTERS // len(self)

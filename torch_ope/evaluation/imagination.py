@@ -14,12 +14,12 @@ from torch import Tensor
 from torch_ope.evaluation.rows import FeatureRows
 from torch_ope.evaluation.sums import Rows
 from torch_ope.evaluation.support import QUERIES, unseen_share
-from torch_ope.features.choices import CHUNK_ROWS
+from torch_ope.features.choices import CHUNK_ROWS, NEXT_DRAWS
 from torch_ope.features.transition_model import TransitionModel, flat
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.traces import agreement
 from torch_ope.modules import seeded
-from torch_ope.observations import to_tensors
+from torch_ope.observations import thinned, to_tensors
 from torch_ope.policies.target import Target, drawn
 
 _JUDGED_ROWS = 4096
@@ -47,8 +47,7 @@ def model_share(
     Noise in the task is in both sums, so a model earns little where there is much of it.
     """
     log, basis, device = rows.log, rows.basis, rows.device
-    index = np.flatnonzero(log.held_out)
-    index = index[:: max(-(-len(index) // _JUDGED_ROWS), 1)]
+    index = thinned(np.flatnonzero(log.held_out), _JUDGED_ROWS)
     if not len(index):
         return 0.0
     observations, following = (
@@ -62,12 +61,14 @@ def model_share(
         # The same random numbers for both, so that the policy's own noise does not count against the model.
         with seeded(rows.choices.seed, device):
             values.append(
-                basis.expected(successors, [target.choice(successors, rows.choices.space, 2)])[0].double()
+                basis.expected(successors, [target.choice(successors, rows.choices.space, NEXT_DRAWS)])[
+                    0
+                ].double()
             )
     real = rewards + gamma * live * (values[0] @ q_weights)
     imagined = outcome.reward + gamma * outcome.live * (values[1] @ q_weights)
     weights = agreement(
-        target.choice(observations, rows.choices.space, 2), actions, rows.choices.deviation
+        target.choice(observations, rows.choices.space, NEXT_DRAWS), actions, rows.choices.deviation
     ).double()
     fitted = basis.logged(observations, actions).double() @ q_weights
     ratio = (weights @ (real - imagined).abs()) / (weights @ (real - fitted).abs())

@@ -6,15 +6,11 @@ from torch import Tensor
 
 from torch_ope.features.choices import Choices
 from torch_ope.features.transition_model import TransitionModel, flat
-from torch_ope.observations import to_tensors
+from torch_ope.observations import thinned, to_tensors
 
 QUERIES = 256
 _NEIGHBOURS = 20_000
 _USUAL = 0.99
-
-
-def _spread(rows: np.ndarray, most: int) -> np.ndarray:
-    return rows[:: -(-len(rows) // most)]
 
 
 def unseen_share(choices: Choices, model: TransitionModel, states: Tensor, actions: Tensor) -> float:
@@ -24,8 +20,8 @@ def unseen_share(choices: Choices, model: TransitionModel, states: Tensor, actio
     def logged(rows: np.ndarray) -> Tensor:
         return model.inputs(flat(to_tensors(log.observations[rows], choices.device)), choices.actions[rows])
 
-    seen = logged(_spread(np.flatnonzero(~log.held_out), _NEIGHBOURS))
-    held_out = logged(_spread(np.flatnonzero(log.held_out), 2 * QUERIES))
+    seen = logged(thinned(np.flatnonzero(~log.held_out), _NEIGHBOURS))
+    held_out = logged(thinned(np.flatnonzero(log.held_out), 2 * QUERIES))
     usual, found = (torch.cdist(pairs, seen).amin(1) for pairs in (held_out, model.inputs(states, actions)))
     # Where states repeat exactly, the usual distance is 0 up to rounding.
     return (found > usual.quantile(_USUAL).clamp(min=0.05)).float().mean().item()

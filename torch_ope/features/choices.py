@@ -9,7 +9,7 @@ from torch_ope.data.transitions import Transitions
 from torch_ope.features.encoders import deviation
 from torch_ope.linear.traces import Links, agreement
 from torch_ope.modules import seeded
-from torch_ope.observations import Array, to_tensors
+from torch_ope.observations import Array, thinned, to_tensors
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Space
 
@@ -65,6 +65,6 @@ class Choices:
             return [0.0] * len(self.targets)
         low, high = self.actions.aminmax(dim=0)
         margin = _FAR * (high - low) + 1e-5 * high.abs()
-        choices = self.at(self.log.observations[:: -(-len(self.log) // CHUNK_ROWS)], 1, 0)
+        choices = self.at(thinned(self.log.observations, CHUNK_ROWS), 1, 0)
         beyond = [(draws[0] < low - margin) | (draws[0] > high + margin) for draws in choices]
         return [rows.reshape(len(rows), -1).any(1).float().mean().item() for rows in beyond]

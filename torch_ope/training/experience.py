@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_ope.features.choices import NEXT_DRAWS, Choices, chunks
+from torch_ope.features.protocol import Basis
 from torch_ope.linear.traces import Links
 from torch_ope.observations import Observations, to_tensors
 
@@ -24,6 +25,11 @@ class Batch:
     live: Tensor
     choices: list[Tensor]
     links: Links
+
+    def features(self, basis: Basis, policies: slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """φ [n, d], and those policies' φ′ [K, n, d], which is 0 after a termination."""
+        following = basis.expected(self.next_observations, self.choices[policies]).mul_(self.live[:, None])
+        return basis.logged(self.observations, self.actions), following
 
 
 class Experience:

@@ -10,8 +10,8 @@ from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import Quantity, relative_fit
 from torch_ope.linear.selection import bellman_regrets
-from torch_ope.observations import to_tensors
-from torch_ope.training.experience import SEGMENT, Batch, Experience
+from torch_ope.observations import thinned, to_tensors
+from torch_ope.training.experience import SEGMENT, Experience
 from torch_ope.training.loop import STEPS_A_ROUND, Learner
 from torch_ope.training.objectives import OBJECTIVES, Problem, Step
 
@@ -49,7 +49,7 @@ class FeatureLearner(Learner):
         self.objectives = nn.ModuleList(self._objectives).to(self.device)
 
         self._rows = min(max(len(log) // 16, 256), 1024) // (2 * SEGMENT) * 2 * SEGMENT
-        self._starts = log.starts[:: -(-len(log.starts) // _PROBE_STARTS)]
+        self._starts = thinned(log.starts, _PROBE_STARTS)
 
     def rates(self) -> dict[nn.Parameter, float]:
         return {
@@ -69,17 +69,13 @@ class FeatureLearner(Learner):
             terms = {objective.name: objective.loss(step) for objective in self._objectives}
             yield torch.stack([o.weight * terms[o.name] for o in self._objectives]).sum(), terms
 
-    def _features(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        following = self.network.expected(batch.next_observations, batch.choices).mul_(batch.live[:, None])
-        return self.network.logged(batch.observations, batch.actions), following
-
     def probe(self) -> tuple[Tensor, dict[str, float]]:
         """Fit a sample of the training rows in closed form. The evidence is its held-out Q and TD errors."""
         experience, network = self._experience, self.network
         choices = experience.policies.at(self._starts, 4, 0)
         nu0 = network.expected(to_tensors(self._starts, self.device), choices).mean(1)
         seen, held = experience.batch(8 * self._rows), experience.batch(4 * self._rows, held_out=True)
-        (phi, next_phi), (held_phi, held_next_phi) = self._features(seen), self._features(held)
+        (phi, next_phi), (held_phi, held_next_phi) = seen.features(network), held.features(network)
         evidence, figures = [], {}
         for k, target in enumerate(experience.policies.targets):
             moments = Moments.of(phi, next_phi[k, None], seen.rewards, seen.links.weight[k])

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from torch_ope.features.transition_model import Prediction, TransitionModel, flat
-from torch_ope.observations import to_tensors
+from torch_ope.observations import thinned, to_tensors
 from torch_ope.training.experience import Experience
 from torch_ope.training.loop import STEPS_A_ROUND, Learner
 
@@ -54,8 +54,7 @@ class ModelLearner(Learner):
             yield loss, {"model": loss}
 
     def probe(self) -> tuple[Tensor, dict[str, float]]:
-        held_out = self._experience.held_out_rows
-        rows = torch.as_tensor(held_out[:: -(-len(held_out) // _PROBE_ROWS)], device=self.device)
+        rows = torch.as_tensor(thinned(self._experience.held_out_rows, _PROBE_ROWS), device=self.device)
         errors, _, endings = self._errors(rows)
         error = errors.abs().mean() + endings
         return error, {"held_out/model": error.item()}

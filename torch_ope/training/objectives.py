@@ -43,9 +43,8 @@ class Step:
     @cached_property
     def pairs(self) -> tuple[Tensor, Tensor]:
         """φ and this step's policy's φ′ on the whole batch: a closed form needs many rows."""
-        batch = self.batch
-        following = self.network.expected(batch.next_observations, [batch.choices[self.policy]])[0]
-        return self.network.logged(batch.observations, batch.actions), following * batch.live[:, None]
+        phi, next_phi = self.batch.features(self.network, slice(self.policy, self.policy + 1))
+        return phi, next_phi[0]
 
 
 class Objective(nn.Module):
