@@ -20,7 +20,7 @@ from trials import trial
 
 import torch_ope
 from torch_ope import Transitions
-from torch_ope.options import EFFORTS
+from torch_ope.options.jobs import EFFORTS
 from torch_ope.policies.target import Target
 
 Peer = Callable[[Transitions, list[Target]], dict[str, Any]]

@@ -191,7 +191,7 @@ def test_a_learned_interval_covers_and_is_narrow_on_a_noisy_task():
     # Any one interval may miss, and another machine's rounding trains another network.
     for seed in range(4):
         results = evaluate(linear_system_log(1000, seed=seed), map(constant, actions), gamma=0.9)
-        covered += map(covers, results, truths)
+        covered += map(covers, results, truths, strict=True)
         widths += [np.ptp(result.interval) for result in results]
     assert sum(covered) >= 9 and np.median(widths) < np.ptp(truths) / 5
 

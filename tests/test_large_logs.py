@@ -19,7 +19,7 @@ from torch_ope.data.sources import read_log
 from torch_ope.data.transitions import STREAMED
 from torch_ope.demo import RUN
 from torch_ope.evaluation import neighbours, rows
-from torch_ope.options import LogOptions
+from torch_ope.options.logs import LogOptions
 from torch_ope.training import experience
 
 pytestmark = pytest.mark.usefixtures("brief_training")

@@ -145,11 +145,11 @@ class Spaces:
     env: str | None = None
 
     @classmethod
-    def of(cls, observation: Any, action: Any, source: object, env: str | None = None) -> "Spaces":
+    def of(cls, observation: Any, action: Any, source: object, env: str | None = None) -> Spaces:
         """From Gymnasium's spaces, if they are of kinds that can be evaluated."""
         return cls(supported_observations(observation, source), supported_actions(action, source), env)
 
-    def difference(self, other: "Spaces") -> str | None:
+    def difference(self, other: Spaces) -> str | None:
         """How these spaces contradict `other`, in words; None if they agree.
 
         Observation bounds are not compared, since they change between versions of one environment.
@@ -185,7 +185,7 @@ class Spaces:
         )
 
     @classmethod
-    def from_json(cls, text: str | bytes, source: object = "spaces") -> "Spaces":
+    def from_json(cls, text: str | bytes, source: object = "spaces") -> Spaces:
         saved = json.loads(text)
         observation, action = (space_from_fields(saved[key], source) for key in ("observation", "action"))
         return cls.of(observation, action, source, saved["env"])

@@ -7,7 +7,8 @@ import yaml
 from jsonargparse import ArgumentParser, get_loader
 
 from torch_ope import __version__
-from torch_ope.options import CommonOptions, EvaluateOptions, LogOptions, TrainOptions
+from torch_ope.options.jobs import CommonOptions, EvaluateOptions, TrainOptions
+from torch_ope.options.logs import LogOptions
 
 DEMO_OUT = "out/demo"
 _FEATURES = (

@@ -24,7 +24,7 @@ def _wrote(what: str, out: str) -> None:
     _say(f"Wrote {what} to {out}. For TensorBoard, run: tensorboard --logdir {shlex.quote(out)}")
 
 
-def _show(results: "torch_ope.Results", out: str | None) -> None:
+def _show(results: torch_ope.Results, out: str | None) -> None:
     torch_ope.print_results(results)
     if out is not None:
         _wrote("results.json and estimates.png", out)

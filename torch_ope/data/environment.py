@@ -76,7 +76,7 @@ class Environment:
             self.time_limit: int | None = made.spec.max_episode_steps if made.spec else None
 
     @classmethod
-    def of_log(cls, log: Transitions, flag: str) -> "Environment":
+    def of_log(cls, log: Transitions, flag: str) -> Environment:
         # Only an id that is already registered is taken from a file: Gymnasium would import "module:id".
         if log.spaces is None or log.spaces.env not in gymnasium.registry:
             raise InputError(flag, f"{log.source} names no environment to run", "Pass --env ID")

@@ -19,7 +19,7 @@ class Record:
     state: Any = None
     entries: dict[Any, Any]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Record":
+    def __new__(cls, *args: Any, **kwargs: Any) -> Record:
         record = super().__new__(cls)
         record.args, record.entries = args, {}
         return record

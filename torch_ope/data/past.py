@@ -27,7 +27,7 @@ class Past:
     steps: int = 0
 
     @classmethod
-    def of_all(cls, pasts: Iterable["Past"]) -> "Past":
+    def of_all(cls, pasts: Iterable[Past]) -> Past:
         frames, steps = zip(*((past.frames, past.steps) for past in pasts), strict=True)
         return cls(max(frames), max(steps))
 

@@ -11,7 +11,7 @@ import numpy as np
 from torch_ope.data.transitions import Doubt, Transitions, same_rows
 from torch_ope.errors import InputError
 from torch_ope.observations import Array, fields, thinned
-from torch_ope.options import LogOptions
+from torch_ope.options.logs import LogOptions
 
 Successors = Literal["real", "stored", "shifted"]
 """Known to be real, stored by another tool that may have put resets there, or taken from the next row."""

@@ -19,7 +19,7 @@ from torch_ope.data.transitions import COLUMNS, STREAMED, Transitions, checked_c
 from torch_ope.errors import InputError, reading
 from torch_ope.limits import Budget, memory
 from torch_ope.observations import Array
-from torch_ope.options import LogOptions
+from torch_ope.options.logs import LogOptions
 
 LogLike = Any
 """A path, a Minari id, `Transitions`, a mapping of arrays, a data frame, a Minari dataset, a replay buffer,

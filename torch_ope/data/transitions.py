@@ -260,20 +260,20 @@ class Transitions:
             )
         return np.flatnonzero(np.concatenate([[True], self.ends[:-1] | self.breaks]))
 
-    def noting(self, **fields: Any) -> "Transitions":
+    def noting(self, **fields: Any) -> Transitions:
         """As `replace`, for the fields that hold no rows, and so without checking those again."""
         other = copy.copy(self)
         vars(other).update(fields)
         return other
 
-    def only(self, rows: Array | slice, note: str, **changes: Any) -> "Transitions":
+    def only(self, rows: Array | slice, note: str, **changes: Any) -> Transitions:
         """Those rows, given by index or by mask, after `changes` to whole columns."""
         columns: dict[str, Any] = {
             name: picked(changes.get(name, getattr(self, name)), rows) for name in COLUMNS
         }
         return replace(self, notes=(*self.notes, note), **columns)
 
-    def sampled(self, size: int, seed: int) -> "Transitions":
+    def sampled(self, size: int, seed: int) -> Transitions:
         """`size` rows, of random episodes in their own order. The last one drawn is cut short."""
         turns = np.random.default_rng(seed).permutation(len(self.first_rows))[self.episodes]
         rows = np.argsort(turns, kind="stable")[:size]
@@ -321,7 +321,7 @@ class Transitions:
         given = self.start_observations
         return self.observations[self.first_rows] if given is None else given
 
-    def difference(self, other: "Transitions") -> str | None:
+    def difference(self, other: Transitions) -> str | None:
         """How this log cannot be of the same task as `other`, in words; None if it can."""
         if self.spaces and other.spaces:
             return self.spaces.difference(other.spaces)
@@ -343,7 +343,7 @@ class Transitions:
             action = MultiDiscrete(counts, start=starts)
         return Spaces.of(self.guess_observations(), action, self.source)
 
-    def conformed(self, spaces: Spaces, owner: str) -> "Transitions":
+    def conformed(self, spaces: Spaces, owner: str) -> Transitions:
         """This log in the shapes and types of `spaces`, which `owner` declares. Actions become numbered."""
         changes: dict[str, Any] = {
             name: self._in_space(name, raw(spaces.action) if name == "actions" else spaces.observation, owner)

@@ -45,7 +45,7 @@ class Chunk:
     def plain(self, policy: int) -> Rows:
         return Rows(self.phi, _ended(self.expected.of(policy), self._ends), self.reward)
 
-    def pieces(self) -> Iterator["Piece"]:
+    def pieces(self) -> Iterator[Piece]:
         """With a block for each action, a piece is of one action, and its products skip the other blocks."""
         basis, sparse = self._basis, isinstance(self._basis, OneHot)
         kinds = self._log.held_out[self.rows] & (not sparse)

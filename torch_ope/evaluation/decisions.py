@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from torch_ope.errors import InputError
 from torch_ope.evaluation.results import PolicyResult, Results
-from torch_ope.options import check_number
+from torch_ope.options.validation import check_number
 
 _DRAWS = 20_000
 

@@ -32,7 +32,7 @@ from torch_ope.features.representation import Representation
 from torch_ope.limits import MOST_FEATURES
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.repair import Quantity
-from torch_ope.options import EvaluateOptions
+from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.policies.target import Target
 from torch_ope.progress import Advance, Stage
 from torch_ope.spaces import Spaces

@@ -95,7 +95,7 @@ class PolicyResult:
     action_noise: float
 
     @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> "PolicyResult":
+    def from_fields(cls, fields: dict[str, Any]) -> PolicyResult:
         """Undo `asdict` and a trip through JSON."""
         kinds = {"bound": Bound, "truth": Truth, "diagnostics": Diagnostics}
         nested = {key: kind(**with_tuples(fields[key])) for key, kind in kinds.items() if fields.get(key)}

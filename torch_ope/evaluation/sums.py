@@ -23,7 +23,7 @@ class Rows(NamedTuple):
     reward: Tensor
     weights: Tensor | None = None
 
-    def only(self, index: Tensor) -> "Rows":
+    def only(self, index: Tensor) -> Rows:
         weights = None if self.weights is None else self.weights[index]
         phi, next_phi = self.phi.index_select(0, index), self.next_phi.index_select(0, index)
         return Rows(phi, next_phi, self.reward[index], weights)
@@ -60,7 +60,7 @@ class Gathered:
     def total(self) -> Moments:
         return self.seen if self.held_out is None else self.seen + self.held_out
 
-    def of(self, policy: int) -> "Gathered":
+    def of(self, policy: int) -> Gathered:
         """One policy's, as a batch of one."""
         seen, *parts = (moments[policy][None] for moments in (self.seen, *self.parts))
         return replace(self, seen=seen, held_out=self.held_out and self.held_out[policy][None], parts=parts)

@@ -23,7 +23,7 @@ class Error(NamedTuple):
     def variance(self) -> float:
         return self.shared.square().sum().item() + self.own
 
-    def plus(self, other: "Error") -> "Error":
+    def plus(self, other: Error) -> Error:
         return Error(torch.cat([self.shared, other.shared]), self.own + other.own)
 
 

@@ -37,7 +37,7 @@ class Expected(NamedTuple):
     """
 
     of: Callable[[int], Tensor]
-    only: Callable[[Tensor], "Expected"]
+    only: Callable[[Tensor], Expected]
     held: list[Tensor]
 
 

@@ -14,7 +14,8 @@ from torch_ope.errors import InputError, summary
 from torch_ope.features.learned import LearnedFeatures, load_features
 from torch_ope.features.protocol import FeatureMap, StateFeatureMap
 from torch_ope.limits import MOST_FEATURES
-from torch_ope.options import OBJECTIVE_NAMES, check_number
+from torch_ope.options.jobs import OBJECTIVE_NAMES
+from torch_ope.options.validation import check_number
 from torch_ope.policies.factories import resolve
 from torch_ope.policies.target import Target
 
@@ -93,7 +94,7 @@ class Representation:
     def learned(self) -> list[LearnedFeatures]:
         return [part.network for part in self.parts if isinstance(part.network, LearnedFeatures)]
 
-    def resized(self, dim: int) -> "Representation":
+    def resized(self, dim: int) -> Representation:
         """With `dim` features, by its own means if it has any, and otherwise by PCA. A table has no size."""
         part = self.parts[0]
         if self.alone == "onehot":

@@ -10,7 +10,7 @@ from torch_ope.data.sources import LogLike
 from torch_ope.errors import InputError
 from torch_ope.evaluation.results import Results
 from torch_ope.jobs.monitor import Monitor
-from torch_ope.options import check_number
+from torch_ope.options.validation import check_number
 
 
 class EstimateCallback(BaseCallback):

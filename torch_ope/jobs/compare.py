@@ -20,7 +20,7 @@ from torch_ope.jobs.job import Inputs, Job
 from torch_ope.jobs.trials import Bench, shown_rows
 from torch_ope.jobs.truths import TruthsLike, given_truths
 from torch_ope.modules import usual_precision
-from torch_ope.options import EvaluateOptions, SweepOptions
+from torch_ope.options.jobs import EvaluateOptions, SweepOptions
 from torch_ope.policies.loading import PolicyLike, distinct
 from torch_ope.report.comparison_files import Projection, save_comparison
 from torch_ope.report.progress import progress_bars

@@ -19,7 +19,8 @@ from torch_ope.errors import InputError
 from torch_ope.modules import usual_precision
 from torch_ope.observations import Array
 from torch_ope.observations import fields as parts_of
-from torch_ope.options import CommonOptions, LogOptions, TrainOptions
+from torch_ope.options.jobs import CommonOptions, TrainOptions
+from torch_ope.options.logs import LogOptions
 from torch_ope.policies import runs
 from torch_ope.policies.action_table import state_keys
 from torch_ope.policies.agent import Agent

@@ -12,14 +12,14 @@ from torch_ope.data.environment import Environment
 from torch_ope.data.sources import LogLike, read_log
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
-from torch_ope.evaluation.agreement import conform
 from torch_ope.evaluation.pipeline import Pipeline
 from torch_ope.features.learned import FILE_NAME, LearnedFeatures, load_features, save_features
 from torch_ope.features.one_hot import logged_pairs
 from torch_ope.features.representation import Part, Representation, parse
 from torch_ope.files import check_folder
 from torch_ope.modules import choose_device, seeded
-from torch_ope.options import EvaluateOptions, TrainOptions
+from torch_ope.options.jobs import EvaluateOptions, TrainOptions
+from torch_ope.policies.agreement import conform
 from torch_ope.policies.loading import load_policies
 from torch_ope.policies.target import Target
 from torch_ope.progress import Stage

@@ -15,7 +15,8 @@ from torch_ope.features.representation import FeaturesLike
 from torch_ope.files import writing
 from torch_ope.jobs.series import Series
 from torch_ope.modules import unnoticed
-from torch_ope.options import EvaluateOptions, check_number
+from torch_ope.options.jobs import EvaluateOptions
+from torch_ope.options.validation import check_number
 from torch_ope.policies.loading import PolicyLike, distinct
 from torch_ope.policies.target import Target
 from torch_ope.report import tensorboard

@@ -15,7 +15,8 @@ from torch_ope.features.learned import LearnedFeatures
 from torch_ope.features.representation import FeaturesLike
 from torch_ope.jobs.job import Inputs
 from torch_ope.modules import choose_device, seeded, usual_precision
-from torch_ope.options import CommonOptions, EvaluateOptions, TrainOptions, check_number
+from torch_ope.options.jobs import CommonOptions, EvaluateOptions, TrainOptions
+from torch_ope.options.validation import check_number
 from torch_ope.policies.loading import PolicyLike, load_policies
 from torch_ope.report.progress import progress_bars
 

@@ -13,7 +13,7 @@ from torch_ope.features.representation import FeaturesLike, Representation, name
 from torch_ope.files import writing
 from torch_ope.jobs.job import Inputs, Job
 from torch_ope.modules import seeded, usual_precision
-from torch_ope.options import EvaluateOptions
+from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
 

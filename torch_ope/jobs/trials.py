@@ -20,7 +20,7 @@ from torch_ope.features.representation import Representation, name_of
 from torch_ope.jobs.job import Job
 from torch_ope.modules import Frozen, seeded
 from torch_ope.observations import Array, Observations, thinned, to_device, to_tensors
-from torch_ope.options import EvaluateOptions
+from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
 from torch_ope.report.curves import safe_name

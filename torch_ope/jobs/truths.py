@@ -46,7 +46,7 @@ def _truth(value: Any, name: str, source: object) -> Truth:
         return value
     try:
         number = float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         number = math.nan
     if not math.isfinite(number):
         raise InputError(source, f"the value of '{name}' is {value!r}", "Give a finite number, such as 12.5")

@@ -16,7 +16,8 @@ from torch_ope.evaluation.estimate import Estimate
 from torch_ope.evaluation.results import Results
 from torch_ope.features.representation import FeaturesLike
 from torch_ope.jobs.series import Series
-from torch_ope.options import EvaluateOptions, check_number
+from torch_ope.options.jobs import EvaluateOptions
+from torch_ope.options.validation import check_number
 from torch_ope.policies.arrivals import Arrivals
 from torch_ope.policies.target import Target
 from torch_ope.report import tensorboard

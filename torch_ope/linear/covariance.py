@@ -17,7 +17,7 @@ class Covariance:
     null: Tensor
 
     @classmethod
-    def factorise(cls, sigma: Tensor, precision: float) -> "Covariance":
+    def factorise(cls, sigma: Tensor, precision: float) -> Covariance:
         """Factorise `sigma`, whose entries carry a relative rounding error of about `precision`."""
         tolerance = 4 * precision + len(sigma) * torch.finfo(torch.float64).eps
         cholesky, failed = torch.linalg.cholesky_ex(sigma)

@@ -51,7 +51,7 @@ class RidgeFit:
     def _moments_of(self, policy: int) -> Moments:
         return self.moments[policy]
 
-    def __getitem__(self, policy: int) -> "RidgeFit":
+    def __getitem__(self, policy: int) -> RidgeFit:
         """The fit of one of the K policies."""
         fit = replace(self, M=self.M[policy], summed=partial(self._moments_of, policy))
         vars(fit)["_radius"] = self._radius[policy]
@@ -150,7 +150,7 @@ class RidgeFit:
         *,
         horizon: int | None = None,
         gamma: float | None = None,
-        data: "RidgeFit | None" = None,
+        data: RidgeFit | None = None,
     ) -> Tensor:
         """The restricted χ² between the policy's occupancy μ and the data: N·μᵀΣ̂⁻¹μ − 1.
 

@@ -15,7 +15,7 @@ class Horizon:
     gamma: float
 
     @classmethod
-    def of(cls, horizon: int | None, gamma: float | None) -> "Horizon":
+    def of(cls, horizon: int | None, gamma: float | None) -> Horizon:
         if horizon is None and (gamma is None or not 0 <= gamma < 1):
             raise ValueError(f"Give a horizon, or a gamma in [0, 1); gamma is {gamma}.")
         if horizon is not None and operator.index(horizon) < 1:

@@ -25,7 +25,7 @@ class Influence:
     next_weights: Tensor
 
     @classmethod
-    def of(cls, fit: RidgeFit, nu0: Tensor, span: Horizon) -> "Influence":
+    def of(cls, fit: RidgeFit, nu0: Tensor, span: Horizon) -> Influence:
         if span.steps is None:
             visits = fit.occupancy(nu0, gamma=span.gamma)[None]
             weights = following = fit.q_weights(gamma=span.gamma)[None]

@@ -29,7 +29,7 @@ class Moments:
     precision: float
 
     @classmethod
-    def of(cls, phi: Tensor, next_phi: Tensor, reward: Tensor, weights: Tensor | None = None) -> "Moments":
+    def of(cls, phi: Tensor, next_phi: Tensor, reward: Tensor, weights: Tensor | None = None) -> Moments:
         """The moments of phi [N, d], next_phi [N, d] or [K, N, d], reward [N] and optional weights [N].
 
         Products run in the features' precision, but at least float32. `phi` may be a sparse COO tensor.
@@ -50,7 +50,7 @@ class Moments:
         return sum(parts, next(parts))
 
     @classmethod
-    def of_blocks(cls, blocks: "list[tuple[Moments, Tensor]]") -> "Moments":
+    def of_blocks(cls, blocks: list[tuple[Moments, Tensor]]) -> Moments:
         """The moments of all d features, from those of rows that each fill only their block's columns."""
         parts = [moments for moments, _ in blocks]
         like, dim = parts[0], parts[0].cross.shape[-1]
@@ -67,7 +67,7 @@ class Moments:
     def sums(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         return self.gram, self.cross, self.reward, self.features, self.weight
 
-    def __add__(self, other: "Moments") -> "Moments":
+    def __add__(self, other: Moments) -> Moments:
         if self.cross.shape != other.cross.shape:
             shapes = f"{list(self.cross.shape)} and {list(other.cross.shape)}"
             raise ValueError(f"Moments of shapes {shapes} cannot be merged: K and d must be the same.")
@@ -82,16 +82,16 @@ class Moments:
             max(self.precision, other.precision),
         )
 
-    def __getitem__(self, policies: int | list[int] | None) -> "Moments":
+    def __getitem__(self, policies: int | list[int] | None) -> Moments:
         """The moments of some of the K policies. As with a tensor, None makes one policy a batch."""
         return replace(self, cross=self.cross[policies])
 
-    def columns(self, kept: Tensor) -> "Moments":
+    def columns(self, kept: Tensor) -> Moments:
         """The moments of the features at the indices `kept`."""
         gram, cross = (matrix[..., kept[:, None], kept] for matrix in (self.gram, self.cross))
         return replace(self, gram=gram, cross=cross, reward=self.reward[kept], features=self.features[kept])
 
-    def scaled(self, factor: float | Tensor) -> "Moments":
+    def scaled(self, factor: float | Tensor) -> Moments:
         """The moments of factor · φ."""
         return replace(
             self,
@@ -101,7 +101,7 @@ class Moments:
             features=self.features * factor,
         )
 
-    def with_weight(self, weight: float | Tensor) -> "Moments":
+    def with_weight(self, weight: float | Tensor) -> Moments:
         """The moments with all rows' weights scaled to sum to `weight`."""
         factor = weight / self.weight
         gram, cross, reward, features, total = (factor * part for part in self.sums)

@@ -28,7 +28,7 @@ class Quantity:
     highest_reward: float
 
     @classmethod
-    def of(cls, span: Horizon, rewards: Tensor) -> "Quantity":
+    def of(cls, span: Horizon, rewards: Tensor) -> Quantity:
         return cls(span, min(rewards.min().item(), 0.0), max(rewards.max().item(), 0.0))
 
     @property

@@ -62,11 +62,11 @@ class RidgeEmbedding(nn.Module):
 
     def update(
         self, phi: Tensor, next_phi: Tensor, reward: Tensor, weights: Tensor | None = None
-    ) -> "RidgeEmbedding":
+    ) -> RidgeEmbedding:
         """Add a batch to the streamed moments."""
         return self.merge(Moments.of(phi, next_phi, reward, weights))
 
-    def merge(self, other: "RidgeEmbedding | Moments") -> "RidgeEmbedding":
+    def merge(self, other: RidgeEmbedding | Moments) -> RidgeEmbedding:
         """Add moments that were gathered elsewhere."""
         moments = other if isinstance(other, Moments) else other.moments
         if moments is not None:

@@ -32,7 +32,7 @@ class Radius:
     squarings: int = 0
 
     @classmethod
-    def of(cls, matrix: Tensor, precision: float = 0.0) -> "Radius":
+    def of(cls, matrix: Tensor, precision: float = 0.0) -> Radius:
         """The first bound is the largest absolute row sum. For one-hot features it is at most 1.
 
         A wide matrix that came from float32 products, and is well scaled, is squared in float32.
@@ -44,7 +44,7 @@ class Radius:
             matrix = matrix.float()
         return cls(upper, matrix, torch.zeros_like(upper))
 
-    def __getitem__(self, policy: int) -> "Radius":
+    def __getitem__(self, policy: int) -> Radius:
         return Radius(self.upper[policy], self.power[policy], self.log_scale[policy], self.squarings)
 
     def settle(self, limit: float) -> Tensor:

@@ -41,7 +41,7 @@ class Links(NamedTuple):
     weight: Tensor
 
     @classmethod
-    def of(cls, next_agreement: Tensor, own_agreement: Tensor) -> "Links":
+    def of(cls, next_agreement: Tensor, own_agreement: Tensor) -> Links:
         """`next_agreement` is that of the next row's action, and 0 where that row is not the next step."""
         return cls(next_agreement, own_agreement + _LEAST_WEIGHT)
 

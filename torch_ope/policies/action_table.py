@@ -11,7 +11,7 @@ from torch.distributions import Categorical
 from torch_ope.data.sources import read_columns
 from torch_ope.errors import InputError
 from torch_ope.observations import Array, fields, leaves
-from torch_ope.options import LogOptions
+from torch_ope.options.logs import LogOptions
 
 _EXPORT = "List every state that torch-ope inspect LOG --states FILE writes, with all its digits"
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_ope.errors import InputError, reading
-from torch_ope.options import PolicySpec
+from torch_ope.options.policies import PolicySpec
 from torch_ope.policies import runs
 from torch_ope.policies.action_table import ActionTable
 from torch_ope.policies.cleanrl import load_cleanrl

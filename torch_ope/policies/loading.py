@@ -13,7 +13,7 @@ from torch import nn
 
 from torch_ope.errors import InputError
 from torch_ope.modules import usual_precision
-from torch_ope.options import PolicySpec
+from torch_ope.options.policies import PolicySpec
 from torch_ope.policies import runs
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.formats import Loaded, from_file, from_object

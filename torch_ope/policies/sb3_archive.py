@@ -59,7 +59,7 @@ class Archive:
     classes: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, file: IO[bytes], source: str) -> "Archive":
+    def read(cls, file: IO[bytes], source: str) -> Archive:
         names = members(file, source)
         with zipfile.ZipFile(file) as archive:
             if not {"data", "policy.pth"} <= set(names):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch_ope.errors import InputError, summary
 from torch_ope.limits import MOST_CHECKPOINT_BYTES, check_limit
 from torch_ope.observations import each, parts
-from torch_ope.options import PolicySpec
+from torch_ope.options.policies import PolicySpec
 from torch_ope.policies.factories import importable, resolve
 from torch_ope.policies.weights import checked, members, refuse_recurrent, safe_load, state_dicts
 

@@ -27,7 +27,7 @@ class Normalizer(nn.Module):
         self.count = float(count)
 
     @classmethod
-    def dividing(cls, divisor: float) -> "Normalizer":
+    def dividing(cls, divisor: float) -> Normalizer:
         return cls(0.0, divisor**2, 0.0, np.inf, 0).float()
 
     def forward(self, observations: Tensor) -> Tensor:

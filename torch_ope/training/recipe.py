@@ -13,7 +13,7 @@ class Recipe:
     model_rounds: int
     imagined_rows: int
 
-    def for_log(self, rows: int) -> "Recipe":
+    def for_log(self, rows: int) -> Recipe:
         """A small log has less to teach, so it gets fewer rounds."""
         share = min(max(rows / 50_000, 0.1), 1.0) ** 0.5
         rounds, model_rounds = (max(round(share * count), 1) for count in (self.rounds, self.model_rounds))

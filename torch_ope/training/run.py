@@ -18,7 +18,7 @@ from torch_ope.features.learned import Architecture, LearnedFeatures, Networks
 from torch_ope.features.transition_model import can_model
 from torch_ope.linear.horizon import Horizon
 from torch_ope.modules import seeded
-from torch_ope.options import TrainOptions
+from torch_ope.options.jobs import TrainOptions
 from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
 from torch_ope.spaces import Spaces

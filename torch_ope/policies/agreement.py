@@ -11,10 +11,10 @@ from torch_ope.data.environment import Environment
 from torch_ope.data.past import Past
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
-from torch_ope.evaluation.mistakes import check_raw, in_action_units
 from torch_ope.observations import to_tensors
-from torch_ope.options import TrainOptions
+from torch_ope.options.jobs import TrainOptions
 from torch_ope.policies.agent import Agent
+from torch_ope.policies.mistakes import check_raw, in_action_units
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Joint, ObservationSpace, Spaces, box, is_turned, subspaces
 

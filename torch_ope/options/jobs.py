@@ -1,134 +1,20 @@
-"""What users can set. Free of torch, so that `--help` answers at once."""
+"""What users can set for a job."""
 
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from dataclasses import dataclass
 from typing import Any
 
 from torch_ope.errors import InputError
-from torch_ope.limits import MOST_FEATURES, MOST_FRAMES
+from torch_ope.limits import MOST_FEATURES
+from torch_ope.options.logs import LogOptions
+from torch_ope.options.validation import Options, check_flag, check_number
 
 EFFORTS = ("fast", "default", "thorough")
 OBJECTIVE_NAMES = ("td", "bellman", "bcrl")
 
 
-def check_number(
-    name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False, strict: bool = False
-) -> None:
-    """Refuse a setting outside [low, high], or outside (low, high) if `strict`. None passes."""
-    if value is None:
-        return
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral if whole else Real)
-        or not (math.isfinite(value) and low <= float(value) <= high)
-        or (strict and value in (low, high))
-    ):
-        if high == math.inf:
-            wanted = f"above {low}" if strict else f"of at least {low}"
-        else:
-            wanted = f"{'strictly ' if strict else ''}between {low} and {high}"
-        kind = "whole number" if whole else "number"
-        cause = "is out of range" if isinstance(value, Real) else "is not a number"
-        raise InputError(f"--{name}", f"{value!r} {cause}", f"Give a {kind} {wanted}")
-
-
-def _check_flag(name: str, value: Any) -> None:
-    if value not in (None, True, False):
-        raise InputError(f"--{name}", f"{value!r} is not a boolean", "Give true or false")
-
-
-@dataclass(frozen=True)
-class PolicySpec:
-    """A checkpoint or a run, and how it acts.
-
-    Args:
-        path: A checkpoint file, or a folder of them.
-        name: The name in the results; for a folder, a prefix.
-        step: The training step, in place of the checkpoint's own.
-        stochastic: Sample from the policy, instead of taking its deterministic action.
-        epsilon: The probability of a uniformly random action.
-        action_noise: The standard deviation, in half-ranges, of Gaussian noise added before clipping.
-        normalizer: A VecNormalize file to use, or "none" to use none. By default it is found.
-        env: The environment that the policy is meant for, in place of the one its folder names.
-        factory: module:name of what builds the network for a state dict, or an agent's custom extractor.
-        allow_code: Load formats that can run code.
-        frame_stack: The number of observations that the agent sees at once.
-        time_feature: The time limit T of an agent that sees 1 - t/T after its observation.
-        wrapped: The log was recorded through the agent's RL Zoo wrappers, so none is applied again.
-    """
-
-    path: str | None = None
-    name: str | None = None
-    step: int | None = None
-    stochastic: bool | None = None
-    epsilon: float | None = None
-    action_noise: float | None = None
-    normalizer: str | None = None
-    env: str | None = None
-    factory: Any = None
-    allow_code: bool | None = None
-    frame_stack: int | None = None
-    time_feature: int | None = None
-    wrapped: bool | None = None
-
-    def __post_init__(self) -> None:
-        check_number("step", self.step, 0, whole=True)
-        check_number("epsilon", self.epsilon, 0, 1)
-        check_number("action_noise", self.action_noise, 0)
-        check_number("frame_stack", self.frame_stack, 1, MOST_FRAMES, whole=True)
-        check_number("time_feature", self.time_feature, 1, whole=True)
-        for name in ("stochastic", "allow_code", "wrapped"):
-            _check_flag(name, getattr(self, name))
-
-
-def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"--{name}", f"{value!r} is not a choice", f"Use {', '.join(choices)}")
-
-
 @dataclass(frozen=True, kw_only=True)
-class _Options:
-    def __post_init__(self) -> None:
-        # None, as from a YAML key left empty, means the default.
-        for field in fields(self):
-            if getattr(self, field.name) is None:
-                object.__setattr__(self, field.name, field.default)
-
-
-@dataclass(frozen=True, kw_only=True)
-class LogOptions(_Options):
-    """How to read a log, and what settles it where it could mean two things.
-
-    Args:
-        env: A Gymnasium id. It supplies spaces and a time limit where files lack them, and runs any rollouts.
-        columns: A table's columns, where their names are not the usual ones: {observations: [x, v], ...}.
-        starts: A file of the states to value from, or "env" to draw them. By default, the episodes' first.
-        time_limit: Episodes of this many steps were cut, even if marked as terminated. 0: the marks are true.
-        autoreset: Whether a vector environment's false row follows each episode. By default it is detected.
-        actions: scaled if they are stored in [-1, 1], clip if before clipping, or as-is.
-        observations: as-is to use them even if they look normalised or shuffled.
-    """
-
-    env: str | None = None
-    columns: dict[str, Any] | None = None
-    starts: Any = None
-    time_limit: int | None = None
-    autoreset: bool | None = None
-    actions: str = "auto"
-    observations: str = "auto"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("time_limit", self.time_limit, 0, whole=True)
-        _check_flag("autoreset", self.autoreset)
-        _check_choice("actions", self.actions, ("auto", "scaled", "clip", "as-is"))
-        _check_choice("observations", self.observations, ("auto", "as-is"))
-
-
-@dataclass(frozen=True, kw_only=True)
-class CommonOptions(_Options):
+class CommonOptions(Options):
     """What every job takes.
 
     Args:
@@ -192,7 +78,7 @@ class TrainOptions(LogOptions, CommonOptions):
             )
         if self.gamma is None:
             object.__setattr__(self, "gamma", 0.99 if self.horizon is None else 1.0)
-        _check_flag("finetune", self.finetune)
+        check_flag("finetune", self.finetune)
         if self.effort not in EFFORTS:
             raise InputError("--effort", f"{self.effort!r} is not an effort", f"Use {', '.join(EFFORTS)}")
         if self.encoder is not None and str(self.encoder).partition(":")[0] != "agent":
@@ -202,7 +88,7 @@ class TrainOptions(LogOptions, CommonOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepOptions(_Options):
+class SweepOptions(Options):
     """What a comparison varies: each is a number or several, and becomes a tuple."""
 
     dims: Any = ()
@@ -245,8 +131,8 @@ class EvaluateOptions(TrainOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_flag("reweight", self.reweight)
-        _check_flag("imagine", self.imagine)
+        check_flag("reweight", self.reweight)
+        check_flag("imagine", self.imagine)
         check_number("ridge", self.ridge, 0, strict=True)
         check_number("delta", self.delta, 0, 1, strict=True)
         check_number("bootstrap", self.bootstrap or None, 20, 100_000, whole=True)

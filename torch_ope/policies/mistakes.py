@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
 from torch_ope.observations import Array, fields, thinned
-from torch_ope.options import TrainOptions
+from torch_ope.options.jobs import TrainOptions
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.target import Target
 from torch_ope.policies.vec_normalize import normalizers

@@ -1,0 +1,1 @@
+"""What users can set. Free of torch, so that `--help` answers at once."""

@@ -1,0 +1,51 @@
+"""What users can set for one policy."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch_ope.limits import MOST_FRAMES
+from torch_ope.options.validation import check_flag, check_number
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    """A checkpoint or a run, and how it acts.
+
+    Args:
+        path: A checkpoint file, or a folder of them.
+        name: The name in the results; for a folder, a prefix.
+        step: The training step, in place of the checkpoint's own.
+        stochastic: Sample from the policy, instead of taking its deterministic action.
+        epsilon: The probability of a uniformly random action.
+        action_noise: The standard deviation, in half-ranges, of Gaussian noise added before clipping.
+        normalizer: A VecNormalize file to use, or "none" to use none. By default it is found.
+        env: The environment that the policy is meant for, in place of the one its folder names.
+        factory: module:name of what builds the network for a state dict, or an agent's custom extractor.
+        allow_code: Load formats that can run code.
+        frame_stack: The number of observations that the agent sees at once.
+        time_feature: The time limit T of an agent that sees 1 - t/T after its observation.
+        wrapped: The log was recorded through the agent's RL Zoo wrappers, so none is applied again.
+    """
+
+    path: str | None = None
+    name: str | None = None
+    step: int | None = None
+    stochastic: bool | None = None
+    epsilon: float | None = None
+    action_noise: float | None = None
+    normalizer: str | None = None
+    env: str | None = None
+    factory: Any = None
+    allow_code: bool | None = None
+    frame_stack: int | None = None
+    time_feature: int | None = None
+    wrapped: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_number("step", self.step, 0, whole=True)
+        check_number("epsilon", self.epsilon, 0, 1)
+        check_number("action_noise", self.action_noise, 0)
+        check_number("frame_stack", self.frame_stack, 1, MOST_FRAMES, whole=True)
+        check_number("time_feature", self.time_feature, 1, whole=True)
+        for name in ("stochastic", "allow_code", "wrapped"):
+            check_flag(name, getattr(self, name))
