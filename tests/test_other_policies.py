@@ -1,5 +1,6 @@
 """CleanRL, d3rlpy, plain PyTorch and tables of actions. `scripts/make_fixtures.py` wrote `written/`."""
 
+import io
 import shutil
 import warnings
 from pathlib import Path
@@ -17,6 +18,7 @@ import torch_ope
 from torch_ope import InputError, check_features, check_policy, evaluate, load_policies
 from torch_ope.cli.main import main
 from torch_ope.features.layers import agent_layer
+from torch_ope.policies.weights import safe_load
 
 WRITTEN = Path(__file__).parent / "written"
 EXPECTED = dict(np.load(WRITTEN / "expected.npz"))
@@ -64,7 +66,7 @@ def test_what_cannot_be_rebuilt_is_named(tmp_path):
     torch.save(nn.LSTM(2, 2).state_dict(), tmp_path / "lstm.cleanrl_model")
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "other.cleanrl_model")
     for entry, message in (
-        (WRITTEN / "crr.d3", "algorithm crr.*save_policy"),
+        (WRITTEN / "crr.d3", "algorithm crr.*table"),
         (tmp_path / "jax.cleanrl_model", "JAX"),
         (tmp_path / "lstm.cleanrl_model", "recurrent"),
         (nn.Sequential(nn.GRU(2, 2)), "recurrent"),
@@ -90,8 +92,6 @@ def make_network():
 
 
 SAVERS = {
-    "script.pt": lambda network, path: torch.jit.script(network).save(path),
-    "traced.zip": lambda network, path: torch.jit.trace(network, VECTORS[:1]).save(path),
     "whole.pth": torch.save,
     "fixed.pt2": lambda network, path: torch.export.save(torch.export.export(network, (VECTORS[:5],)), path),
     "dynamic.pt2": lambda network, path: torch.export.save(
@@ -114,9 +114,23 @@ def test_formats_that_can_run_code_need_the_flag(name, tmp_path):
         torch.testing.assert_close(agent_layer(target, "1", VECTORS, None)(VECTORS), network[:2](VECTORS))
 
 
-def test_d3rlpys_exported_policy():
-    target, _ = load("d3rlpy_policy.pt", allow_code=True)
-    np.testing.assert_allclose(target.sample(VECTORS, ANY), EXPECTED["td3_plus_bc.d3"], atol=1e-4)
+@pytest.mark.parametrize("name", ["policy.pt", "policy.zip", "policy.d3", "policy"])
+@pytest.mark.parametrize("allow_code", [False, True])
+def test_torchscript_is_named_under_any_suffix(name, allow_code, tmp_path):
+    with pytest.raises(InputError, match=r"is TorchScript.*save wrote.*--factory"):
+        load_policies(shutil.copy(WRITTEN / "d3rlpy_policy.pt", tmp_path / name), allow_code=allow_code)
+
+
+def test_weights_from_before_torch_1_6(tmp_path):
+    grid = torch.arange(12.0).reshape(3, 4)
+    weights = nn.BatchNorm1d(2).state_dict() | {"turned": grid.T[1:], "half": grid.half(), "no": grid[:0]}
+    weights |= {"flags": grid > 4, "parameter": nn.Parameter(grid.double())}
+    torch.save({"step": 3, "nets": [weights]}, tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    content = (tmp_path / "a.pt").read_bytes()
+    found = safe_load(io.BytesIO(content), "a.pt", "it", "")
+    torch.testing.assert_close(found, {"step": 3, "nets": [weights]})
+    with pytest.raises(InputError, match="damaged"):
+        safe_load(io.BytesIO(content[:-3]), "a.pt", "it", "")
 
 
 @pytest.mark.parametrize("factory", ["nets:build", "nets.py:build", make_network])

@@ -2,31 +2,23 @@
 
 import subprocess
 import tempfile
-import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete
-from torch import Tensor, nn
+from torch import Tensor
 
 from peers.tensors import LogTensors
 from torch_ope import Transitions
 from torch_ope.policies.target import Target
+from torch_ope.spaces import Space
 
 
-class _Acting(nn.Module):
-    """The policy's deterministic action, from the standardised observations that d3rlpy trains on."""
-
-    def __init__(self, data: LogTensors, target: Target) -> None:
-        super().__init__()
-        self.data, self.target, self.policy = data, target, target.policy
-
-    def forward(self, standardised: Tensor) -> Tensor:
-        observations, space = standardised * self.data.std + self.data.mean, self.data.space
-        if isinstance(space, Discrete):
-            return self.target.probabilities(observations, space).argmax(1)
-        return self.target.draws(observations, space, 1)[0]
+def _actions(target: Target, observations: Tensor, space: Space) -> Tensor:
+    if isinstance(space, Discrete):
+        return target.probabilities(observations, space).argmax(1)
+    return target.draws(observations, space, 1)[0]
 
 
 def d3rlpy_fqe(
@@ -35,12 +27,7 @@ def d3rlpy_fqe(
     """The estimate, and the seconds that fitting took."""
     data = LogTensors(log)
     observations, starts = ((rows - data.mean) / data.std for rows in (data.observations, data.starts))
-    acting = _Acting(data, target)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        # The trace fixes the batch's size, at d3rlpy's default.
-        traced = torch.jit.trace(acting, observations[:100])
-        torch.testing.assert_close(traced(observations[-100:]), acting(observations[-100:]))
-        traced.save(f"{folder}/policy.pt")
+    with tempfile.TemporaryDirectory() as folder:
         np.savez(
             f"{folder}/log.npz",
             observations=observations,
@@ -49,7 +36,8 @@ def d3rlpy_fqe(
             terminals=log.terminated,
             timeouts=log.truncated & ~log.terminated,
             starts=starts,
-            start_actions=acting(starts),
+            policy_actions=_actions(target, data.observations, data.space),
+            start_actions=_actions(target, data.starts, data.space),
         )
         worker = Path(__file__).with_name("d3rlpy_worker.py")
         command = [str(python), "-P", str(worker), str(gamma), str(steps), str(torch.get_num_threads())]

@@ -1,4 +1,4 @@
-"""Fits d3rlpy's FQE to log.npz and policy.pt in the working folder, and prints the value and the seconds."""
+"""Fits d3rlpy's FQE to log.npz in the working folder, and prints the value and the seconds."""
 
 import sys
 import time
@@ -13,7 +13,14 @@ torch.set_num_threads(threads)
 d3rlpy.seed(0)
 arrays = dict(np.load("log.npz"))
 starts, start_actions = arrays.pop("starts"), arrays.pop("start_actions")
-policy = torch.no_grad()(torch.jit.load("policy.pt").forward)
+policy_actions = torch.as_tensor(arrays.pop("policy_actions"))
+rows = {observation.tobytes(): row for row, observation in enumerate(arrays["observations"])}
+
+
+def policy(observations: torch.Tensor) -> torch.Tensor:
+    """Looked up by observation. After a termination d3rlpy asks about zeros, and ignores the answer."""
+    return policy_actions[[rows.get(observation.tobytes(), 0) for observation in observations.numpy()]]
+
 
 estimator = d3rlpy.ope.FQE if arrays["actions"].dtype.kind == "f" else d3rlpy.ope.DiscreteFQE
 algorithm = SimpleNamespace(impl=SimpleNamespace(predict_best_action=policy))

@@ -4,7 +4,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from torch_ope.errors import InputError
@@ -53,7 +52,7 @@ def _modules_run(route: Frozen, inputs: tuple[Observations, ...], network: nn.Mo
 
 
 def _with_layers(target: Target) -> nn.Module:
-    if not isinstance(target.policy, nn.Module) or isinstance(target.policy, torch.jit.ScriptModule):
+    if not isinstance(target.policy, nn.Module):
         raise InputError(target.source, "it has no layers to read", "Pass a network of your own as features")
     return target.policy
 

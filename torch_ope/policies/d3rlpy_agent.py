@@ -193,9 +193,7 @@ def load_d3rlpy(path: Path, scaled: bool) -> Rebuilt:
         network = _network(kind, params, saved, about["action_size"], path)
         normalizer = _normalizer(params["observation_scaler"]) if scaled else None
     except _Unsupported as error:
-        remedy = (
-            "Export it with save_policy('policy.pt') and pass --allow_code, or give its actions as a table"
-        )
+        remedy = "Give its actions as a table"
         raise InputError(path, f"it uses {error}, which is not supported", remedy) from error
     actions = Discrete(about["action_size"]) if kind in _GREEDY or kind.startswith("discrete_") else None
     pixels = params["observation_scaler"]["type"] == "pixel" and scaled

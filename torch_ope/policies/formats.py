@@ -114,6 +114,10 @@ def kind_of(path: Path) -> tuple[str, _Loader]:
         names = members(file, path)
     if "policy.pth" in names:
         return _FORMATS[".zip"]
+    if any(name.endswith("/constants.pkl") for name in names):
+        cause = "it is TorchScript, from torch.jit or d3rlpy's save_policy, which torch no longer reads"
+        remedy = "Give what d3rlpy's save wrote, a state dict with --factory, or a torch.export program"
+        raise InputError(path, cause, remedy)
     from_torch = any(name.endswith(("/data.pkl", "/archive_format")) for name in names)
     return _FORMATS[".pt"] if from_torch and by_suffix is _FORMATS[".zip"] else by_suffix
 

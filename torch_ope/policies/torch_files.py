@@ -79,13 +79,11 @@ def load_torch(path: Path, spec: PolicySpec, device: torch.device) -> nn.Module:
     check_limit(path, path.stat().st_size, MOST_CHECKPOINT_BYTES, "bytes", "Save the policy alone")
     with path.open("rb") as file:
         names = {name.rpartition("/")[2] for name in members(file, path)}
-        scripted = "constants.pkl" in names
-        if scripted or names & {"archive_format", "serialized_exported_program.json"}:
+        if names & {"archive_format", "serialized_exported_program.json"}:
             if not spec.allow_code:
-                kind = "TorchScript" if scripted else "a torch.export program"
-                raise InputError(path, f"it is {kind}, which can run code when loaded", _TRUST)
+                raise InputError(path, "it is a torch.export program, which can run code when loaded", _TRUST)
             with warnings.catch_warnings(action="ignore"):
-                return torch.jit.load(file, device) if scripted else _exported(path, device)
+                return _exported(path, device)
         if path.suffix.lower() == ".safetensors":
             content = safetensors.torch.load(file.read())
         elif spec.allow_code:

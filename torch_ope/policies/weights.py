@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_ope.errors import InputError
 from torch_ope.limits import MOST_CHECKPOINT_BYTES, check_limit
+from torch_ope.policies.legacy_torch import is_legacy, load_legacy
 
 _SMALLER = "Save the policy alone"
 
@@ -26,8 +27,10 @@ def members(file: IO[bytes], source: object) -> list[str]:
 
 def safe_load(file: IO[bytes], source: object, what: str, remedy: str) -> Any:
     members(file, source)
+    legacy = is_legacy(file.read(32))
+    file.seek(0)
     try:
-        return torch.load(file, map_location="cpu", weights_only=True)
+        return load_legacy(file) if legacy else torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         # torch's own message advises turning `weights_only` off.
         raise InputError(
