@@ -26,7 +26,9 @@ def test_products_and_their_derivatives_of_every_kind():
         with torch.autograd.forward_ad.dual_level():
             dual = multiply(torch.autograd.forward_ad.make_dual(a.detach(), a.detach().cos()), b.detach())
             tangent = torch.autograd.forward_ad.unpack_dual(dual).tangent
-        return *first, *second, tangent, torch.func.grad(lambda x: multiply(x, b).sum())(a)
+        beside = torch.vmap(lambda scale: scale * multiply(a, b))(torch.ones(2, dtype=dtype))
+        mapped = torch.vmap(lambda x: multiply(x, b))(torch.stack([a, 2 * a]))
+        return *first, *second, tangent, beside, mapped, torch.func.grad(lambda x: multiply(x, b).sum())(a)
 
     pairs = zip(derivatives(product, torch.float32), derivatives(torch.matmul, torch.float64), strict=True)
     for ours, theirs in pairs:

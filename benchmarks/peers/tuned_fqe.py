@@ -29,5 +29,5 @@ def tuned_fqe(log: Transitions, target: Target, gamma: float, steps: int = 100_0
         loss.backward()
         optimizer.step()
         with torch.no_grad():
-            torch._foreach_lerp_(slow_weights, weights, 0.005)  # type: ignore[arg-type]
+            torch.foreach.lerp_(slow_weights, weights, 0.005)
     return (unit * slow(data.acted(data.starts, target)).mean()).item()

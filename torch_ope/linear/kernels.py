@@ -24,21 +24,22 @@ _ROUND = 256
 _STRIP, _MOST_STRIPS = 64, 8
 # The most numbers that pass between two layers at once.
 _TILE = 2**18
-_FUSED = {nn.Tanh: "tanh", nn.ReLU: "relu"}
+_FUSED = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
 
 
 def _plain(*tensors: Tensor) -> bool:
+    """Whether they are dense float32 on the CPU, outside autocast, `torch.compile` and `torch.func`."""
     return (
-        all(
+        not torch.compiler.is_compiling()
+        and not torch.is_autocast_enabled("cpu")
+        and all(
             type(x) in (Tensor, torch.nn.Parameter)
             and x.is_cpu
             and x.dtype == torch.float32
             and x.layout == torch.strided
+            and torch.func.debug_unwrap(x, recurse=False) is x
             for x in tensors
         )
-        and not torch.is_autocast_enabled("cpu")
-        and not torch.compiler.is_compiling()
-        and not torch._C._are_functorch_transforms_active()
     )
 
 
@@ -61,17 +62,23 @@ def repeats(left: Tensor) -> bool:
     return 4 * len(set(terms)) < 3 * len(terms)
 
 
-def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None, then: str = "none") -> Tensor:
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch's public way to oneDNN copies both ways, which takes up to twice as long for one product."""
     weight = right.T if right.T.is_contiguous() else right.contiguous().T
-    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, bias, then, [], "")
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, bias, "none", [], "")
 
 
 class _Product(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
-        ctx.save_for_backward(left, right)
-        ctx.save_for_forward(left, right)
+    def forward(left: Tensor, right: Tensor) -> Tensor:
         return _onednn(left.detach(), right.detach())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -129,17 +136,18 @@ def quick_layers(batch: Tensor) -> AbstractContextManager[Any]:
 
 
 def is_bare(module: nn.Module) -> bool:
-    """Whether nothing would notice if its `forward` were done another way."""
+    """Whether nothing would notice if its `forward` were done another way. torch has no public test."""
     return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
-def _through(steps: list[tuple[nn.Linear, str]], inputs: Tensor) -> Tensor:
+def _through(steps: list[tuple[nn.Linear, Callable[[Tensor], Tensor]]], inputs: Tensor) -> Tensor:
     """Linear layers with their activations, on so few rows at a time that those between stay in the cache."""
 
     def tile(rows: Tensor) -> Tensor:
-        for layer, then in steps:
-            rows = _onednn(rows, layer.weight.T, layer.bias, then)
-        return rows
+        rows = rows.to_mkldnn()
+        for layer, activate in steps:
+            rows = activate(linear(rows, layer.weight, layer.bias))
+        return rows.to_dense()
 
     widest = max((layer.out_features for layer, _ in steps[:-1]), default=1)
     size = max(_TILE // widest, _FEWEST_ROWS)
@@ -147,7 +155,7 @@ def _through(steps: list[tuple[nn.Linear, str]], inputs: Tensor) -> Tensor:
 
 
 class Fused(nn.Sequential):
-    """Where no gradient is wanted, a linear layer and its activation run as one kernel."""
+    """Where no gradient is wanted, linear layers and their activations run in oneDNN from end to end."""
 
     def forward(self, inputs: Any) -> Any:
         layers = list(self)

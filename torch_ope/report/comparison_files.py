@@ -5,11 +5,11 @@ import json
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import FileWriter, SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from torch_ope.data.transitions import Transitions
@@ -71,7 +71,7 @@ def _write_hparams(comparison: Comparison, folder: Path) -> None:
         with SummaryWriter(str(place), filename_suffix=_SUFFIX) as writer:
             # `add_hparams` would open a second file, under a name that is not ours to replace.
             for summary in hparams(swept, metrics, dict(choices)):
-                writer._get_file_writer().add_summary(summary)
+                cast(FileWriter, writer.file_writer).add_summary(summary)
             for tag, value in metrics.items():
                 writer.add_scalar(tag, value, 0)
 
