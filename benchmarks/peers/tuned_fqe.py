@@ -19,7 +19,7 @@ def tuned_fqe(log: Transitions, target: Target, gamma: float, steps: int = 100_0
 
     critic = mlp(logged.shape[1], 256, 256, 1)
     slow = copy.deepcopy(critic).requires_grad_(False)
-    weights, slow_weights = list(critic.parameters()), list(slow.parameters())
+    weights, slow_weights = tuple(critic.parameters()), tuple(slow.parameters())
     optimizer = torch.optim.AdamW(weights, lr=3e-4, weight_decay=1e-5, fused=True)
     for _ in range(steps):
         rows = torch.randint(len(logged), (256,))

@@ -24,7 +24,7 @@ _ROUND = 256
 _STRIP, _MOST_STRIPS = 64, 8
 # The most numbers that pass between two layers at once.
 _TILE = 2**18
-_FUSED = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
+_FUSED: dict[type, Callable[[Tensor], Tensor]] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
 
 
 def _plain(*tensors: Tensor) -> bool:

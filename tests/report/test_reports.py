@@ -23,7 +23,7 @@ from torch_ope.data.transitions import COLUMNS
 from torch_ope.demo import RUN
 from torch_ope.report import plots, tensorboard
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture(scope="module")

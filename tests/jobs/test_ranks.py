@@ -13,7 +13,7 @@ from helpers import constant, linear_system_log, linear_system_value
 import torch_ope
 from torch_ope.demo import ENV, RUN
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SETTINGS = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
 
 

@@ -12,7 +12,7 @@ from torch_ope.cli.main import main
 
 pytestmark = pytest.mark.usefixtures("brief_training")
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
