@@ -16,7 +16,7 @@ from trials import keyed, network
 
 import torch_ope
 from torch_ope import LearnedFeatures
-from torch_ope.training.recipe import RECIPES
+from torch_ope.tuning import RECIPES
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ VARIANTS = {
     "default": Variant(),
     "fixed-ridge": Variant(evaluate={"ridge": 1e-2}),
     "no-traces": Variant(patches={"linear.traces._LONGEST": 1}),
-    "no-occupancy-weights": Variant(patches={"evaluation.weighting._LARGEST_RATIO": 0.0}),
+    "no-occupancy-weights": Variant(patches={"rows.weighting._LARGEST_RATIO": 0.0}),
     "unweighted": Variant(evaluate={"reweight": False}),
-    "no-dynamics-term": Variant({}, patches={"training.objectives.Dynamics.weight": 0.0}),
-    "one-step-td": Variant({}, patches={"training.objectives.SEGMENT": 1}),
+    "no-dynamics-term": Variant({}, patches={"features.learning.objectives.Dynamics.weight": 0.0}),
+    "one-step-td": Variant({}, patches={"features.learning.objectives.SEGMENT": 1}),
     "plain-adam": Variant({}, patches={"training.optimizer._WIDEST": 0}),
     "bellman": Variant({"objective": "bellman"}),
     "bcrl": Variant({"objective": "bcrl"}),

@@ -20,7 +20,7 @@ from workloads import POLICIES, WORKLOADS, Workload
 import torch_ope
 from torch_ope.linear.kernels import product
 from torch_ope.modules import choose_device
-from torch_ope.training.recipe import RECIPES
+from torch_ope.tuning import RECIPES
 
 _FQE_STEPS, _TIMED_STEPS = 100_000, 5000
 

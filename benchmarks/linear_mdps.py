@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ope import LinearMdp, Transitions
-from torch_ope.linear.mdp import Steps
+from torch_ope.linear.theory.mdp import Steps
 
 STATES, ACTIONS, DIM = 30, 3, 8
 

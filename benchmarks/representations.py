@@ -11,8 +11,8 @@ from tasks import DISCOUNTED, Places, begin, parser_for, remembered
 from trials import keyed
 
 import torch_ope
-from torch_ope.evaluation.comparison import MEASURES, Row
-from torch_ope.evaluation.recommendation import VOTERS, mean_ranks
+from torch_ope.engine.comparison import MEASURES, Row
+from torch_ope.engine.recommendation import VOTERS, mean_ranks
 
 TRAINED = ("learned", "learned:bellman", "learned:bcrl")
 OF_AGENTS = ("agent", "actor", "untrained", "pca:16:agent", "agent+fourier")

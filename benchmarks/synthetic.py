@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Categorical
 
 import torch_ope
-from torch_ope.linear.mdp import LinearMdp, Steps
+from torch_ope.linear.theory.mdp import LinearMdp, Steps
 
 COLUMNS = ("interval", "bound", "paper/tight", "least ratio", "ok")
 _LOGS_AN_MDP = 50

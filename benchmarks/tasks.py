@@ -13,7 +13,7 @@ import torch
 
 import torch_ope
 from torch_ope.data.environment import Environment
-from torch_ope.evaluation.simulation import true_value
+from torch_ope.engine.simulation import true_value
 from torch_ope.files import atomic
 from torch_ope.linear.horizon import Horizon
 

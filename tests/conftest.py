@@ -3,7 +3,7 @@ from hypothesis import settings
 
 import torch_ope
 from torch_ope.demo import ENV, RUN
-from torch_ope.training.recipe import RECIPES, Recipe
+from torch_ope.tuning import RECIPES, Recipe
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -12,7 +12,7 @@ from scipy.stats import norm
 
 from torch_ope import InputError, check, difference, evaluate, load_results, save_results
 from torch_ope.cli.main import main
-from torch_ope.evaluation.decisions import best_probabilities
+from torch_ope.uncertainty.decisions import best_probabilities
 
 ANY = (-np.inf, np.inf)
 

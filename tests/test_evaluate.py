@@ -13,7 +13,7 @@ from torch import nn
 import torch_ope
 from torch_ope import InputError, Transitions, evaluate
 from torch_ope.demo import RUN
-from torch_ope.evaluation import rows
+from torch_ope.rows import feature_rows as rows
 from torch_ope.spaces import Spaces
 
 pytestmark = pytest.mark.usefixtures("brief_training")

@@ -11,7 +11,7 @@ from linear_mdps import SCENARIOS
 from torch.nn.functional import one_hot
 
 from torch_ope import InputError, Transitions, difference, evaluate, train
-from torch_ope.evaluation.neighbours import Neighbours
+from torch_ope.uncertainty.coverage import Neighbours
 
 pytestmark = pytest.mark.usefixtures("brief_training")
 

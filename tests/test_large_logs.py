@@ -18,9 +18,10 @@ from torch_ope.data.blocks import sampled_blocks
 from torch_ope.data.sources import read_log
 from torch_ope.data.transitions import STREAMED
 from torch_ope.demo import RUN
-from torch_ope.evaluation import neighbours, rows
+from torch_ope.features.learning import experience
 from torch_ope.options.logs import LogOptions
-from torch_ope.training import experience
+from torch_ope.rows import feature_rows as rows
+from torch_ope.uncertainty import coverage as neighbours
 
 pytestmark = pytest.mark.usefixtures("brief_training")
 

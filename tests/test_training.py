@@ -19,10 +19,10 @@ from torch_ope import InputError, evaluate, load_features, train
 from torch_ope.cli.main import main
 from torch_ope.data.transitions import COLUMNS
 from torch_ope.demo import RUN
+from torch_ope.features.learning.learner import FeatureLearner
 from torch_ope.spaces import Spaces
-from torch_ope.training.feature_learner import FeatureLearner
 from torch_ope.training.optimizer import WhitenedAdam
-from torch_ope.training.recipe import RECIPES
+from torch_ope.tuning import RECIPES
 
 pytestmark = pytest.mark.usefixtures("brief_training")
 

@@ -11,7 +11,7 @@ import torch
 import torch_ope
 from torch_ope import InputError, load_policies
 from torch_ope.data.environment import Environment
-from torch_ope.evaluation.simulation import true_value
+from torch_ope.engine.simulation import true_value
 from torch_ope.linear.horizon import Horizon
 from torch_ope.observations import to_tensors
 

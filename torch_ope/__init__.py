@@ -9,20 +9,16 @@ if TYPE_CHECKING:
     from torch_ope.data.sources import load_log as load_log
     from torch_ope.data.storage import save_log as save_log
     from torch_ope.data.transitions import Transitions as Transitions
+    from torch_ope.engine.comparison import Comparison as Comparison
     from torch_ope.errors import InputError as InputError
-    from torch_ope.evaluation.checks import check_features as check_features
-    from torch_ope.evaluation.checks import check_policy as check_policy
-    from torch_ope.evaluation.comparison import Comparison as Comparison
-    from torch_ope.evaluation.decisions import check as check
-    from torch_ope.evaluation.decisions import difference as difference
-    from torch_ope.evaluation.results import PolicyResult as PolicyResult
-    from torch_ope.evaluation.results import Results as Results
     from torch_ope.features.learned import LearnedFeatures as LearnedFeatures
     from torch_ope.features.learned import load_features as load_features
     from torch_ope.features.learned import save_features as save_features
     from torch_ope.features.protocol import FeatureMap as FeatureMap
     from torch_ope.features.protocol import StateFeatureMap as StateFeatureMap
     from torch_ope.jobs.callback import EstimateCallback as EstimateCallback
+    from torch_ope.jobs.checks import check_features as check_features
+    from torch_ope.jobs.checks import check_policy as check_policy
     from torch_ope.jobs.compare import compare as compare
     from torch_ope.jobs.inspection import inspect as inspect
     from torch_ope.jobs.monitor import Monitor as Monitor
@@ -32,15 +28,15 @@ if TYPE_CHECKING:
     from torch_ope.jobs.watching import watch as watch
     from torch_ope.linear.certificate import Certificate as Certificate
     from torch_ope.linear.certificate import certify as certify
-    from torch_ope.linear.dual_dice import dual_dice as dual_dice
     from torch_ope.linear.fit import RidgeFit as RidgeFit
-    from torch_ope.linear.fqi import fitted_q_iteration as fitted_q_iteration
-    from torch_ope.linear.inhomogeneous import inhomogeneous_fit as inhomogeneous_fit
-    from torch_ope.linear.mdp import LinearMdp as LinearMdp
-    from torch_ope.linear.mdp import two_state_example as two_state_example
     from torch_ope.linear.moments import Moments as Moments
-    from torch_ope.linear.rates import error_rates as error_rates
     from torch_ope.linear.ridge import RidgeEmbedding as RidgeEmbedding
+    from torch_ope.linear.theory.dual_dice import dual_dice as dual_dice
+    from torch_ope.linear.theory.fqi import fitted_q_iteration as fitted_q_iteration
+    from torch_ope.linear.theory.inhomogeneous import inhomogeneous_fit as inhomogeneous_fit
+    from torch_ope.linear.theory.mdp import LinearMdp as LinearMdp
+    from torch_ope.linear.theory.mdp import two_state_example as two_state_example
+    from torch_ope.linear.theory.rates import error_rates as error_rates
     from torch_ope.policies.loading import load_policies as load_policies
     from torch_ope.policies.protocol import Policy as Policy
     from torch_ope.ranks import distributed as distributed
@@ -49,38 +45,42 @@ if TYPE_CHECKING:
     from torch_ope.report.terminal import print_check as print_check
     from torch_ope.report.terminal import print_comparison as print_comparison
     from torch_ope.report.terminal import print_results as print_results
+    from torch_ope.results import PolicyResult as PolicyResult
+    from torch_ope.results import Results as Results
+    from torch_ope.uncertainty.decisions import check as check
+    from torch_ope.uncertainty.decisions import difference as difference
 
 # Names load on first use, so that `torch-ope --help` does not wait for torch.
 _HOMES = {
     "Certificate": "linear.certificate",
-    "Comparison": "evaluation.comparison",
+    "Comparison": "engine.comparison",
     "EstimateCallback": "jobs.callback",
     "FeatureMap": "features.protocol",
     "InputError": "errors",
     "LearnedFeatures": "features.learned",
-    "LinearMdp": "linear.mdp",
+    "LinearMdp": "linear.theory.mdp",
     "Moments": "linear.moments",
     "Monitor": "jobs.monitor",
     "Policy": "policies.protocol",
-    "PolicyResult": "evaluation.results",
-    "Results": "evaluation.results",
+    "PolicyResult": "results",
+    "Results": "results",
     "RidgeEmbedding": "linear.ridge",
     "RidgeFit": "linear.fit",
     "StateFeatureMap": "features.protocol",
     "Transitions": "data.transitions",
     "certify": "linear.certificate",
-    "check": "evaluation.decisions",
-    "check_features": "evaluation.checks",
-    "check_policy": "evaluation.checks",
+    "check": "uncertainty.decisions",
+    "check_features": "jobs.checks",
+    "check_policy": "jobs.checks",
     "collect": "jobs.offline",
     "compare": "jobs.compare",
-    "difference": "evaluation.decisions",
+    "difference": "uncertainty.decisions",
     "distributed": "ranks",
-    "dual_dice": "linear.dual_dice",
-    "error_rates": "linear.rates",
+    "dual_dice": "linear.theory.dual_dice",
+    "error_rates": "linear.theory.rates",
     "evaluate": "jobs.offline",
-    "fitted_q_iteration": "linear.fqi",
-    "inhomogeneous_fit": "linear.inhomogeneous",
+    "fitted_q_iteration": "linear.theory.fqi",
+    "inhomogeneous_fit": "linear.theory.inhomogeneous",
     "inspect": "jobs.inspection",
     "load_features": "features.learned",
     "load_log": "data.sources",
@@ -93,7 +93,7 @@ _HOMES = {
     "save_log": "data.storage",
     "save_results": "report.folder",
     "train": "jobs.offline",
-    "two_state_example": "linear.mdp",
+    "two_state_example": "linear.theory.mdp",
     "watch": "jobs.watching",
 }
 __all__ = list(_HOMES)

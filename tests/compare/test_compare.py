@@ -15,7 +15,7 @@ from tensorboard.plugins.hparams import metadata
 import torch_ope
 from torch_ope import InputError
 from torch_ope.cli.main import main
-from torch_ope.evaluation.pipeline import Pipeline
+from torch_ope.engine.pipeline import Pipeline
 from torch_ope.jobs.job import Job
 from torch_ope.linear.selection import tournament_losses
 

@@ -22,7 +22,7 @@ import torch_ope
 from torch_ope import InputError
 from torch_ope.cli.main import main
 from torch_ope.demo import ENV, RUN
-from torch_ope.evaluation.cache import Cache
+from torch_ope.engine.cache import Cache
 from torch_ope.jobs import watching
 from torch_ope.jobs.job import Job
 from torch_ope.policies import arrivals

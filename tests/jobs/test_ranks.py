@@ -99,7 +99,7 @@ def test_a_faulty_rank_ends_the_job_with_no_result(fault, message, cartpole_log,
     script = f"""
 import os, sys
 from torch_ope.cli.main import main
-from torch_ope.evaluation import passes
+from torch_ope.rows import passes
 words = ["evaluate", "--data", {str(cartpole_log)!r}, "--policies", {str(checkpoint)!r}, "--out", "out"]
 if os.environ["RANK"] == "1":
     {fault}

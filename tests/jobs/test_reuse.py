@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_ope
 from torch_ope.demo import RUN
-from torch_ope.evaluation import pipeline
+from torch_ope.engine import pipeline
 from torch_ope.modules import seeded
 from torch_ope.policies.team import Team
 from torch_ope.training import loop, stepping

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from torch_ope.demo import ENV, RUN
-from torch_ope.evaluation.results import Results
 from torch_ope.jobs.offline import collect, evaluate
+from torch_ope.results import Results
 
 _STEPS = 80_000
 _ROLLOUTS = 200

@@ -11,7 +11,8 @@ from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from torch_ope.data.transitions import Transitions
-from torch_ope.features import lifts
+from torch_ope.dynamics.model import TransitionModel
+from torch_ope.features import state_action
 from torch_ope.features.basis import Basis
 from torch_ope.features.classical import CLASSICAL
 from torch_ope.features.components import Components
@@ -19,7 +20,6 @@ from torch_ope.features.encoders import SpaceEncoder
 from torch_ope.features.layers import agent_layer, untrained
 from torch_ope.features.one_hot import OneHot
 from torch_ope.features.representation import Part, Representation
-from torch_ope.features.transition_model import TransitionModel
 from torch_ope.limits import MOST_FEATURES
 from torch_ope.modules import Frozen, seeded
 from torch_ope.observations import Observations, each, to_tensors
@@ -138,10 +138,10 @@ class Bases:
     def _lifted(self, source: _Source) -> Basis:
         components, space = self._components(source), self._spaces.action
         if source.joint:
-            return lifts.JointLift(components, space, trained=bool(self._trained))
+            return state_action.JointLift(components, space, trained=bool(self._trained))
         if isinstance(space, Discrete):
-            return lifts.DiscreteBlocks(components, int(space.n))
-        return lifts.ContinuousLift(components, self._sample[1])
+            return state_action.DiscreteBlocks(components, int(space.n))
+        return state_action.ContinuousLift(components, self._sample[1])
 
     def _joined(self, sources: list[_Source]) -> _Source:
         """Each part enters at the same mean variance. Beside any that see actions, the others are lifted."""

@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from torch_ope.dynamics.model import TransitionModel
 from torch_ope.errors import InputError, reading
 from torch_ope.features.agent_encoder import AgentEncoder
 from torch_ope.features.encoders import Encoder, SpaceEncoder
 from torch_ope.features.network import FeatureNetwork
-from torch_ope.features.transition_model import TransitionModel
 from torch_ope.files import atomic
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Spaces

@@ -8,9 +8,9 @@ from stable_baselines3.common.logger import TensorBoardOutputFormat
 
 from torch_ope.data.sources import LogLike
 from torch_ope.errors import InputError
-from torch_ope.evaluation.results import Results
 from torch_ope.jobs.monitor import Monitor
 from torch_ope.options.validation import check_number
+from torch_ope.results import Results
 
 
 class EstimateCallback(BaseCallback):

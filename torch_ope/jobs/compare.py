@@ -10,11 +10,10 @@ from typing import Any
 from torch import nn
 
 from torch_ope.data.sources import LogLike
+from torch_ope.engine.comparison import Comparison, Trial
+from torch_ope.engine.pipeline import VERSIONS, Pipeline
+from torch_ope.engine.recommendation import candidates, contested
 from torch_ope.errors import InputError
-from torch_ope.evaluation.comparison import Comparison, Trial
-from torch_ope.evaluation.pipeline import VERSIONS, Pipeline
-from torch_ope.evaluation.recommendation import candidates, contested
-from torch_ope.evaluation.results import Truth
 from torch_ope.features.representation import FeaturesLike, Representation
 from torch_ope.jobs.job import Inputs, Job
 from torch_ope.jobs.trials import Bench, shown_rows
@@ -24,6 +23,7 @@ from torch_ope.options.jobs import EvaluateOptions, SweepOptions
 from torch_ope.policies.loading import PolicyLike, distinct
 from torch_ope.report.comparison_files import Projection, save_comparison
 from torch_ope.report.progress import progress_bars
+from torch_ope.results import Truth
 
 _USUAL = ("learned", "agent", "actor", "untrained", "fourier", "polynomial", "tiles")
 

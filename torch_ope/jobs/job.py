@@ -11,8 +11,9 @@ from torch_ope import ranks
 from torch_ope.data.environment import Environment
 from torch_ope.data.sources import LogLike, read_log
 from torch_ope.data.transitions import Transitions
+from torch_ope.engine.pipeline import Pipeline
+from torch_ope.engine.training import train_features
 from torch_ope.errors import InputError
-from torch_ope.evaluation.pipeline import Pipeline
 from torch_ope.features.learned import FILE_NAME, LearnedFeatures, load_features, save_features
 from torch_ope.features.one_hot import logged_pairs
 from torch_ope.features.representation import Part, Representation, parse
@@ -25,7 +26,6 @@ from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
 from torch_ope.report.training_curves import training_curves
 from torch_ope.spaces import Spaces
-from torch_ope.training.run import train_features
 
 # Up to this many logged pairs, an exact table is quicker than training.
 _LARGEST_TABLE = 4096

@@ -9,8 +9,6 @@ from torch.utils.tensorboard import SummaryWriter
 
 from torch_ope.data.sources import LogLike
 from torch_ope.errors import InputError
-from torch_ope.evaluation.estimate import Estimate
-from torch_ope.evaluation.results import PolicyResult, Results
 from torch_ope.features.representation import FeaturesLike
 from torch_ope.files import writing
 from torch_ope.jobs.series import Series
@@ -21,6 +19,8 @@ from torch_ope.policies.loading import PolicyLike, distinct
 from torch_ope.policies.target import Target
 from torch_ope.report import tensorboard
 from torch_ope.report.progress import progress_bars
+from torch_ope.results import PolicyResult, Results
+from torch_ope.uncertainty.assessment import Estimate
 
 
 class Monitor:

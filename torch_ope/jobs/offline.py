@@ -9,8 +9,7 @@ from torch_ope.data.environment import Environment
 from torch_ope.data.sources import LogLike
 from torch_ope.data.storage import check_log_path, save_log
 from torch_ope.data.transitions import Transitions
-from torch_ope.evaluation import simulation
-from torch_ope.evaluation.results import Results
+from torch_ope.engine import simulation
 from torch_ope.features.learned import LearnedFeatures
 from torch_ope.features.representation import FeaturesLike
 from torch_ope.jobs.job import Inputs
@@ -19,6 +18,7 @@ from torch_ope.options.jobs import CommonOptions, EvaluateOptions, TrainOptions
 from torch_ope.options.validation import check_number
 from torch_ope.policies.loading import PolicyLike, load_policies
 from torch_ope.report.progress import progress_bars
+from torch_ope.results import Results
 
 
 @usual_precision()

@@ -5,10 +5,8 @@ from dataclasses import replace
 from os import PathLike
 
 from torch_ope.data.sources import LogLike
-from torch_ope.evaluation.cache import digest
-from torch_ope.evaluation.estimate import Estimate
-from torch_ope.evaluation.pipeline import Pipeline, context
-from torch_ope.evaluation.results import Results, quantity_name
+from torch_ope.engine.cache import digest
+from torch_ope.engine.pipeline import Pipeline, context
 from torch_ope.features.representation import FeaturesLike, Representation, name_of
 from torch_ope.files import writing
 from torch_ope.jobs.job import Inputs, Job
@@ -16,6 +14,8 @@ from torch_ope.modules import seeded, usual_precision
 from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
+from torch_ope.results import Results, quantity_name
+from torch_ope.uncertainty.assessment import Estimate
 
 _REMEMBERED = 16
 

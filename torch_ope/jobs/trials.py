@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_ope.evaluation.cache import FORMAT, digest, features_key, policy_key, recall, remember
-from torch_ope.evaluation.comparison import Trial
-from torch_ope.evaluation.estimate import labels
-from torch_ope.evaluation.pipeline import Pipeline, context
-from torch_ope.evaluation.results import PolicyResult, Truth
+from torch_ope.engine.cache import FORMAT, digest, features_key, policy_key, recall, remember
+from torch_ope.engine.comparison import Trial
+from torch_ope.engine.pipeline import Pipeline, context
 from torch_ope.features.bases import sees_actions
 from torch_ope.features.representation import Representation, name_of
 from torch_ope.jobs.job import Job
@@ -24,7 +22,9 @@ from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
 from torch_ope.report.curves import safe_name
+from torch_ope.results import PolicyResult, Truth
 from torch_ope.spaces import Joint
+from torch_ope.uncertainty.assessment import labels
 
 _Work = tuple[Any, dict[str, Tensor]]
 _PROBE_ROWS, _SHOWN_ROWS, _SHOWN_COMPONENTS = 2048, 500, 32

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from torch_ope.errors import InputError, reading
-from torch_ope.evaluation.results import Truth, quantity_name
 from torch_ope.report.results_file import load_results
+from torch_ope.results import Truth, quantity_name
 
 TruthsLike = str | PathLike[str] | Mapping[str, float] | Iterable[float]
 

@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from torch_ope.data.sources import LogLike
+from torch_ope.engine.cache import Cache, digest
 from torch_ope.errors import InputError, printable, reading
-from torch_ope.evaluation.cache import Cache, digest
-from torch_ope.evaluation.estimate import Estimate
-from torch_ope.evaluation.results import Results
 from torch_ope.features.representation import FeaturesLike
 from torch_ope.jobs.series import Series
 from torch_ope.options.jobs import EvaluateOptions
@@ -24,6 +22,8 @@ from torch_ope.report import tensorboard
 from torch_ope.report.folder import replacing, write_results
 from torch_ope.report.progress import progress_bars
 from torch_ope.report.results_file import load_results
+from torch_ope.results import Results
+from torch_ope.uncertainty.assessment import Estimate
 
 _POLL = 0.5
 

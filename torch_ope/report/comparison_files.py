@@ -13,13 +13,13 @@ from torch.utils.tensorboard import FileWriter, SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from torch_ope.data.transitions import Transitions
+from torch_ope.engine.comparison import SWEPT, Comparison, summarised
 from torch_ope.errors import printable
-from torch_ope.evaluation.comparison import SWEPT, Comparison, summarised
-from torch_ope.evaluation.results import plain
 from torch_ope.observations import Array
 from torch_ope.report import comparison_plots, plots
 from torch_ope.report.curves import safe_name
 from torch_ope.report.folder import replacing
+from torch_ope.results import plain
 
 FORMAT = 1
 _SUFFIX = ".torch_ope_comparison"

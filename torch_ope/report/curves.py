@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from torch_ope.evaluation.results import PolicyResult, Results
+from torch_ope.results import PolicyResult, Results
 
 
 def safe_name(label: str) -> str:

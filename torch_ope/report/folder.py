@@ -5,9 +5,9 @@ from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
-from torch_ope.evaluation.results import Results
 from torch_ope.files import scratch
 from torch_ope.report import plots, results_file, tensorboard
+from torch_ope.results import Results
 
 
 @contextmanager

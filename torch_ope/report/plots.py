@@ -16,9 +16,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from torch_ope.errors import printable
-from torch_ope.evaluation.results import PolicyResult, Results
 from torch_ope.observations import Array
 from torch_ope.report.curves import curves_of
+from torch_ope.results import PolicyResult, Results
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")

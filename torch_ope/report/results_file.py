@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from torch_ope.errors import InputError, reading
-from torch_ope.evaluation.results import (
+from torch_ope.results import (
     LogSummary,
     PolicyResult,
     Results,

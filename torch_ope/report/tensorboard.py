@@ -10,10 +10,10 @@ import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from torch_ope.errors import printable
-from torch_ope.evaluation.results import PolicyResult, Results
 from torch_ope.files import scratch, writing
 from torch_ope.report import plots
 from torch_ope.report.curves import curves_of
+from torch_ope.results import PolicyResult, Results
 
 SUFFIX = ".torch_ope"
 _CURVES = "curves"

@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from torch_ope.engine.comparison import Candidate, Comparison
 from torch_ope.errors import printable
-from torch_ope.evaluation.comparison import Candidate, Comparison
-from torch_ope.evaluation.decisions import Check, Difference, difference
-from torch_ope.evaluation.results import Bound, LogSummary, PolicyResult, Results
+from torch_ope.results import Bound, LogSummary, PolicyResult, Results
+from torch_ope.uncertainty.decisions import Check, Difference, difference
 
 _COLOURS = {"ok": "green", "weak": "yellow", "unsupported": "red"}
 

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from torch_ope.evaluation.survey import Survey
 from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import stable_fits
 from torch_ope.linear.ridge import RidgeEmbedding
+from torch_ope.uncertainty.fit_statistics import Survey
 
 # At most this many groups of episodes are kept, each with two d × d matrices.
 GROUPS = 64

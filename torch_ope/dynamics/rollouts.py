@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from torch_ope.data.blocks import BLOCK_ROWS
-from torch_ope.evaluation.neighbours import EARLY_STEPS, QUERIES, Novelty
-from torch_ope.evaluation.rows import FeatureRows
-from torch_ope.evaluation.sums import Rows
-from torch_ope.features.choices import NEXT_DRAWS
-from torch_ope.features.transition_model import TransitionModel
+from torch_ope.dynamics.model import TransitionModel
+from torch_ope.features.target_actions import NEXT_DRAWS
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.traces import agreement
 from torch_ope.modules import seeded
 from torch_ope.observations import flat, to_tensors
 from torch_ope.policies.target import Target, drawn
+from torch_ope.rows.feature_rows import FeatureRows
+from torch_ope.rows.sums import Rows
+from torch_ope.uncertainty.coverage import EARLY_STEPS, QUERIES, Novelty
 
 _LONGEST_ROLLOUT = 1000
 _FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 16, 4096

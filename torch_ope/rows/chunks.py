@@ -10,13 +10,13 @@ from torch import Tensor
 
 from torch_ope.data.blocks import runs
 from torch_ope.data.transitions import Transitions
-from torch_ope.evaluation.sums import MOST_CLUSTERS, Rows
 from torch_ope.features.basis import Basis, Expected, Steps
-from torch_ope.features.lifts import DiscreteBlocks
 from torch_ope.features.one_hot import OneHot
+from torch_ope.features.state_action import DiscreteBlocks
 from torch_ope.linear.kernels import padding
 from torch_ope.linear.moments import CHUNK_ROWS, Design, Moments
 from torch_ope.observations import Array, to_device
+from torch_ope.rows.sums import MOST_CLUSTERS, Rows
 
 
 def _ended(next_phi: Tensor, ends: Tensor) -> Tensor:

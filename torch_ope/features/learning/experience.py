@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_ope import ranks
 from torch_ope.data.blocks import BLOCK_ROWS, rows_of, runs, sampled_blocks
 from torch_ope.features.basis import Basis
-from torch_ope.features.choices import NEXT_DRAWS, Choices
+from torch_ope.features.target_actions import NEXT_DRAWS, Choices
 from torch_ope.linear.traces import Links
 from torch_ope.observations import Observations, each, fields, to_device, to_tensors
 

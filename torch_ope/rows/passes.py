@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from torch_ope import ranks
-from torch_ope.evaluation.chunks import Piece
-from torch_ope.evaluation.rows import FeatureRows
-from torch_ope.evaluation.sums import MOST_CLUSTERS, Gathered, added
-from torch_ope.evaluation.weighting import Weighting
 from torch_ope.linear.moments import Moments
 from torch_ope.progress import Advance
+from torch_ope.rows.chunks import Piece
+from torch_ope.rows.feature_rows import FeatureRows
+from torch_ope.rows.sums import MOST_CLUSTERS, Gathered, added
+from torch_ope.rows.weighting import Weighting
 
 
 class _Tally:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_ope.evaluation.rows import FeatureRows
-from torch_ope.evaluation.sums import Gathered
 from torch_ope.linear.repair import relative_fit
+from torch_ope.rows.feature_rows import FeatureRows
+from torch_ope.rows.sums import Gathered
 
 _REWARD_RIDGE = 1e-6
 # Eigenvalues cost d³ at a slow rate, which for wider features would rival the whole fit.

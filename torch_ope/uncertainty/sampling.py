@@ -8,9 +8,9 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from torch_ope.evaluation.bootstrap import GROUPS, resampled
-from torch_ope.evaluation.sums import MOST_CLUSTERS
-from torch_ope.evaluation.survey import Survey
+from torch_ope.rows.sums import MOST_CLUSTERS
+from torch_ope.uncertainty.bootstrap import GROUPS, resampled
+from torch_ope.uncertainty.fit_statistics import Survey
 
 
 class Error(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch_ope.evaluation.results import Diagnostics, Trust
+from torch_ope.results import Diagnostics, Trust
 
 
 class Verdict(NamedTuple):

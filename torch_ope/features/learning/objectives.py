@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.nn.functional import huber_loss
 
 from torch_ope.features.encoders import deviation
+from torch_ope.features.learning.experience import SEGMENT, Batch
 from torch_ope.features.network import FeatureNetwork
 from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import Quantity, relative_fit
 from torch_ope.linear.traces import accumulate_
 from torch_ope.observations import Observations
-from torch_ope.training.experience import SEGMENT, Batch
 from torch_ope.training.stepping import Named
 
 

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ope.evaluation.neighbours import EARLY_STEPS, QUERIES, Novelty
-from torch_ope.evaluation.survey import Survey
-from torch_ope.evaluation.uncertainty import Error
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import Quantity, stable_fits
 from torch_ope.modules import seeded
 from torch_ope.observations import Array, thinned, to_tensors
+from torch_ope.uncertainty.coverage import EARLY_STEPS, QUERIES, Novelty
+from torch_ope.uncertainty.fit_statistics import Survey
+from torch_ope.uncertainty.sampling import Error
 
 _RIVALS = ("even features", "odd features", "first weights", "log alone", "model alone", "traced")
 _ON_SAMPLE = ("first weights", "traced")

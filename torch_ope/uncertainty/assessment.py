@@ -7,26 +7,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ope.evaluation import geometry
-from torch_ope.evaluation.decisions import half_width
-from torch_ope.evaluation.feature_error import shortfall
-from torch_ope.evaluation.passes import whole_pass
-from torch_ope.evaluation.results import Bound, Diagnostics, PolicyResult
-from torch_ope.evaluation.reweighting import planned, reweighted_fit
-from torch_ope.evaluation.rows import FeatureRows
-from torch_ope.evaluation.sums import Estimator, Gathered
-from torch_ope.evaluation.survey import Survey, surveyed
-from torch_ope.evaluation.uncertainty import Error, sampling_error
-from torch_ope.evaluation.verdict import DIVERGED, Evidence, Verdict, judge
-from torch_ope.evaluation.weighting import Fitted
-from torch_ope.features.transition_model import TransitionModel
+from torch_ope.dynamics.model import TransitionModel
+from torch_ope.estimators.reweighted import planned, reweighted_fit
 from torch_ope.linear.certificate import RIDGES, certificates
-from torch_ope.linear.rates import MORE_TO_HALVE
 from torch_ope.linear.repair import stable_fits
 from torch_ope.linear.selection import held_out_ridge
+from torch_ope.linear.theory.rates import MORE_TO_HALVE
 from torch_ope.policies.target import Target
 from torch_ope.progress import Advance
+from torch_ope.results import Bound, Diagnostics, PolicyResult
+from torch_ope.rows.feature_rows import FeatureRows
+from torch_ope.rows.passes import whole_pass
+from torch_ope.rows.sums import Estimator, Gathered
+from torch_ope.rows.weighting import Fitted
 from torch_ope.training.loop import SNAPSHOTS
+from torch_ope.uncertainty import geometry
+from torch_ope.uncertainty.approximation import shortfall
+from torch_ope.uncertainty.decisions import half_width
+from torch_ope.uncertainty.fit_statistics import Survey, surveyed
+from torch_ope.uncertainty.sampling import Error, sampling_error
+from torch_ope.uncertainty.verdict import DIVERGED, Evidence, Verdict, judge
 
 # Each λ that the bounds try costs a solve, so wider features try only λ = 1.
 _WIDEST_SEARCH = 512

@@ -7,15 +7,15 @@ from torch import Tensor, nn
 
 from torch_ope import ranks
 from torch_ope.features.agent_encoder import AgentEncoder
+from torch_ope.features.learning.experience import SEGMENT, Experience
+from torch_ope.features.learning.objectives import OBJECTIVES, Problem, Step
 from torch_ope.features.network import FeatureNetwork
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import Quantity, relative_fit
 from torch_ope.linear.selection import bellman_regrets
 from torch_ope.observations import keyed, thinned, to_device, to_tensors
-from torch_ope.training.experience import SEGMENT, Experience
 from torch_ope.training.loop import STEPS_A_ROUND, Learner
-from torch_ope.training.objectives import OBJECTIVES, Problem, Step
 from torch_ope.training.stepping import Named
 
 _RATE = 3e-3

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torch_ope.evaluation.chunks import Chunk, Piece
-from torch_ope.evaluation.neighbours import Novelty
-from torch_ope.evaluation.sums import Gathered, Rows
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import StableFit
 from torch_ope.linear.traces import averaged_
+from torch_ope.rows.chunks import Chunk, Piece
+from torch_ope.rows.sums import Gathered, Rows
+from torch_ope.uncertainty.coverage import Novelty
 
 _LEAST_RATIO, _LARGEST_RATIO = 0.05, 50.0
 

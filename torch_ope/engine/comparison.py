@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
-from torch_ope.evaluation.results import LogSummary, PolicyResult, quantity_name
+from torch_ope.results import LogSummary, PolicyResult, quantity_name
 
 Row = dict[str, Any]
 

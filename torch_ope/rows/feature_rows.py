@@ -10,12 +10,12 @@ from torch_ope import ranks
 from torch_ope.data.blocks import BLOCK_ROWS, all_blocks, dealt, runs, sampled_blocks
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
-from torch_ope.evaluation.chunks import Chunk
-from torch_ope.evaluation.neighbours import SAMPLE_BLOCKS, Neighbours
 from torch_ope.features.basis import Basis, Expected
-from torch_ope.features.choices import NEXT_DRAWS, Choices
 from torch_ope.features.one_hot import OneHot
+from torch_ope.features.target_actions import NEXT_DRAWS, Choices
 from torch_ope.observations import Array, to_device, to_tensors
+from torch_ope.rows.chunks import Chunk
+from torch_ope.uncertainty.coverage import SAMPLE_BLOCKS, Neighbours
 
 # Noise in ν₀ does not average out over the log, so the start states share about this many draws.
 _START_DRAWS = 16_384

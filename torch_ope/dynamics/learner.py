@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from torch_ope import ranks
-from torch_ope.features.transition_model import Prediction, TransitionModel
+from torch_ope.dynamics.model import Prediction, TransitionModel
+from torch_ope.features.learning.experience import Experience
 from torch_ope.observations import flat, thinned, to_device
-from torch_ope.training.experience import Experience
 from torch_ope.training.loop import STEPS_A_ROUND, Learner
 from torch_ope.training.stepping import Named
 

@@ -9,12 +9,12 @@ import torch
 from torch_ope.data.environment import Actor, Environment
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
-from torch_ope.evaluation.results import Truth
 from torch_ope.linear.horizon import Horizon
 from torch_ope.modules import seeded
 from torch_ope.observations import each, to_tensors
 from torch_ope.policies.agreement import declared_spaces
 from torch_ope.policies.target import Target
+from torch_ope.results import Truth
 from torch_ope.spaces import Joint, raw
 
 # A discounted rollout stops once less than this share of the weight is left.

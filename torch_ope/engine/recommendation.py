@@ -8,7 +8,7 @@ import torch
 from scipy.stats import rankdata
 from torch import Tensor
 
-from torch_ope.evaluation.comparison import Candidate, Row, Trial, summarised
+from torch_ope.engine.comparison import Candidate, Row, Trial, summarised
 from torch_ope.linear.selection import bellman_regrets, tournament_losses
 
 # Each of these alone picks badly on some task, but seldom on the same one.

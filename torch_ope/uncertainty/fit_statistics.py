@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from torch_ope.data.blocks import BLOCK_ROWS
-from torch_ope.evaluation.chunks import Chunk
-from torch_ope.evaluation.passes import sample_pass
-from torch_ope.evaluation.rows import FeatureRows
-from torch_ope.evaluation.sums import Estimator
-from torch_ope.evaluation.weighting import Fitted, Weighting
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.influence import Influence
 from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import relative_fit
+from torch_ope.rows.chunks import Chunk
+from torch_ope.rows.feature_rows import FeatureRows
+from torch_ope.rows.passes import sample_pass
+from torch_ope.rows.sums import Estimator
+from torch_ope.rows.weighting import Fitted, Weighting
 
 
 @dataclass(eq=False)

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from torch_ope.errors import InputError, reading
-from torch_ope.evaluation.estimate import Estimate
-from torch_ope.evaluation.results import PolicyResult, plain
-from torch_ope.evaluation.uncertainty import Error
 from torch_ope.features.learned import LearnedFeatures
 from torch_ope.features.representation import Part, Representation
 from torch_ope.files import atomic, writing
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.target import Target
+from torch_ope.results import PolicyResult, plain
+from torch_ope.uncertainty.assessment import Estimate
+from torch_ope.uncertainty.sampling import Error
 
 FORMAT = 1
 _SUFFIX = ".torch_ope_estimate"

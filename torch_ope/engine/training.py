@@ -11,24 +11,24 @@ import torch
 
 from torch_ope import __version__, ranks
 from torch_ope.data.transitions import Transitions
+from torch_ope.dynamics.learner import ModelLearner
+from torch_ope.dynamics.model import can_model
 from torch_ope.errors import InputError
 from torch_ope.features.agent_encoder import AgentEncoder
-from torch_ope.features.choices import Choices
 from torch_ope.features.learned import Architecture, LearnedFeatures, Networks
-from torch_ope.features.transition_model import can_model
+from torch_ope.features.learning.experience import Experience
+from torch_ope.features.learning.learner import FeatureLearner
+from torch_ope.features.learning.objectives import OBJECTIVES
+from torch_ope.features.target_actions import Choices
 from torch_ope.linear.horizon import Horizon
 from torch_ope.modules import seeded
 from torch_ope.options.jobs import TrainOptions
 from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
 from torch_ope.spaces import Spaces
-from torch_ope.training.experience import Experience
-from torch_ope.training.feature_learner import FeatureLearner
 from torch_ope.training.loop import Learner, Record, copied, run_loop
-from torch_ope.training.model_learner import ModelLearner
-from torch_ope.training.objectives import OBJECTIVES
-from torch_ope.training.recipe import RECIPES
 from torch_ope.training.stepping import own_stream
+from torch_ope.tuning import RECIPES
 
 _FEWEST_ROWS = 100
 # Each head costs a forward pass a round. The closed form serves the policies between them as well.

@@ -10,19 +10,19 @@ from functools import partial
 
 from torch import Tensor
 
+from torch_ope.dynamics.model import TransitionModel
+from torch_ope.dynamics.rollouts import Imagined, imagine, model_share
 from torch_ope.errors import InputError
-from torch_ope.evaluation.imagination import Imagined, imagine, model_share
-from torch_ope.evaluation.passes import sample_pass
-from torch_ope.evaluation.rows import FeatureRows
-from torch_ope.evaluation.sums import Estimator, Gathered
-from torch_ope.evaluation.weighting import Fitted, Weighting
-from torch_ope.features.transition_model import TransitionModel
 from torch_ope.linear.influence import Influence
 from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import Quantity, StableFit, stable_fits
 from torch_ope.linear.selection import held_out_ridge
 from torch_ope.modules import seeded
 from torch_ope.progress import Advance
+from torch_ope.rows.feature_rows import FeatureRows
+from torch_ope.rows.passes import sample_pass
+from torch_ope.rows.sums import Estimator, Gathered
+from torch_ope.rows.weighting import Fitted, Weighting
 
 # The weights need only a rough occupancy, and a larger ridge keeps them smooth.
 _FIRST_RIDGE = 1e-2

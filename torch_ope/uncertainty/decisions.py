@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_ope.errors import InputError
-from torch_ope.evaluation.results import PolicyResult, Results
 from torch_ope.options.validation import check_number
+from torch_ope.results import PolicyResult, Results
 
 _DRAWS = 20_000
 

@@ -14,29 +14,29 @@ from numpy.typing import NDArray
 from torch_ope import __version__, ranks
 from torch_ope.data.environment import Environment
 from torch_ope.data.transitions import Transitions
+from torch_ope.engine.cache import Cache, code_digest, features_key, policy_key
+from torch_ope.engine.simulation import true_value
 from torch_ope.errors import InputError
-from torch_ope.evaluation.bootstrap import WIDEST_BOOTSTRAP
-from torch_ope.evaluation.cache import Cache, code_digest, features_key, policy_key
-from torch_ope.evaluation.decisions import best_probabilities
-from torch_ope.evaluation.estimate import Estimate, estimate, labels
-from torch_ope.evaluation.neighbours import Neighbours
-from torch_ope.evaluation.results import LogSummary, PolicyResult, Results, Truth
-from torch_ope.evaluation.rows import FeatureRows, group_size
-from torch_ope.evaluation.simulation import true_value
-from torch_ope.evaluation.sums import Estimator
-from torch_ope.evaluation.uncertainty import joint_covariance
 from torch_ope.features.bases import Bases
 from torch_ope.features.basis import Basis
-from torch_ope.features.choices import Choices
 from torch_ope.features.representation import Representation
+from torch_ope.features.target_actions import Choices
 from torch_ope.limits import MOST_FEATURES
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.repair import Quantity
 from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.policies.target import Target
 from torch_ope.progress import Advance, Stage
+from torch_ope.results import LogSummary, PolicyResult, Results, Truth
+from torch_ope.rows.feature_rows import FeatureRows, group_size
+from torch_ope.rows.sums import Estimator
 from torch_ope.spaces import Spaces
-from torch_ope.training.recipe import RECIPES
+from torch_ope.tuning import RECIPES
+from torch_ope.uncertainty.assessment import Estimate, estimate, labels
+from torch_ope.uncertainty.bootstrap import WIDEST_BOOTSTRAP
+from torch_ope.uncertainty.coverage import Neighbours
+from torch_ope.uncertainty.decisions import best_probabilities
+from torch_ope.uncertainty.sampling import joint_covariance
 
 # Fixed features are often few and nearly exact, and lose by any more ridge than stability needs.
 _FIXED_FEATURES_RIDGE = 1e-7

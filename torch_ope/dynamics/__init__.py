@@ -1,0 +1,1 @@
+"""Transition models: their training, and rollouts in them."""

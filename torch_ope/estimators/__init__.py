@@ -1,0 +1,1 @@
+"""Estimators: each turns rows of features into a value."""

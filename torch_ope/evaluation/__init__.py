@@ -1,1 +1,0 @@
-"""Joins logs, policies and features, and returns plain results."""

@@ -1,0 +1,1 @@
+"""How far to trust an estimate: its interval, its verdict, and decisions between policies."""
