@@ -26,6 +26,7 @@ Policies = list[dict[str, Any]]
 class Places(NamedTuple):
     zoo: Path
     cache: Path
+    dope: Path = Path()
 
 
 def remembered(path: Path, compute: Callable[[], Any]) -> Any:
