@@ -1,10 +1,11 @@
 """What users can set for one policy."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from torch_ope.limits import MOST_FRAMES
-from torch_ope.options.validation import check_flag, check_number
+from torch_ope.options.validation import check_choice, check_flag, check_number
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class PolicySpec:
         allow_code: Load formats that can run code.
         frame_stack: The number of observations that the agent sees at once.
         time_feature: The time limit T of an agent that sees 1 - t/T after its observation.
+        stack_axis: Where the agent takes a stack of frames that the log has on its first axis: first or last.
         wrapped: The log was recorded through the agent's RL Zoo wrappers, so none is applied again.
     """
 
@@ -40,8 +42,16 @@ class PolicySpec:
     frame_stack: int | None = None
     time_feature: int | None = None
     wrapped: bool | None = None
+    stack_axis: str | None = None
 
     def __post_init__(self) -> None:
+        for name in ("step", "epsilon", "action_noise", "frame_stack", "time_feature"):
+            # YAML leaves "0.5" and 1e-3 as text.
+            with suppress(ValueError):
+                if isinstance(text := getattr(self, name), str):
+                    object.__setattr__(self, name, int(text) if text.isdecimal() else float(text))
+        if self.stack_axis is not None:
+            check_choice("stack_axis", self.stack_axis, ("first", "last"))
         check_number("step", self.step, 0, whole=True)
         check_number("epsilon", self.epsilon, 0, 1)
         check_number("action_noise", self.action_noise, 0)

@@ -14,7 +14,7 @@ from torch_ope.errors import InputError
 from torch_ope.observations import to_tensors
 from torch_ope.options.jobs import TrainOptions
 from torch_ope.policies.agent import Agent
-from torch_ope.policies.mistakes import check_raw, in_action_units
+from torch_ope.policies.mistakes import check_raw, check_stack_axis, check_unnormalised, in_action_units
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Joint, ObservationSpace, Spaces, box, is_turned, subspaces
 
@@ -71,6 +71,8 @@ def conform(
     """The log in the agreed spaces, unless it is in doubt. Where nothing declares any, they are guessed."""
     for doubt in log.doubts or ():
         raise InputError(log.source, doubt.cause, doubt.remedy)
+    for target in targets:
+        check_stack_axis(log, target)
     spaces, owner = declared_spaces(targets, environment, log) or _guess(log, targets, device)
     declared, collected = log.spaces is not None, bool(log.spaces and log.spaces.env)
     log = log.conformed(spaces, owner)
@@ -78,6 +80,8 @@ def conform(
         log = in_action_units(log, spaces.action, owner, options.actions, declared)
     if not collected:
         check_raw(log, spaces, owner, targets, options)
+    for target in targets:
+        check_unnormalised(log, target)
     if past := Past.of_all(target.past for target in targets):
         log, spaces = past.added(log, spaces)
     for target in targets:

@@ -2,10 +2,9 @@
 
 import itertools
 import os
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -135,16 +134,25 @@ def _several_series(folder: Path) -> bool:
 
 
 def _with_distinct_names(targets: list[Target]) -> list[Target]:
-    """Prefix clashing names with the folders that tell them apart, then number any that still clash."""
+    """Where runs share a name, put each file's folder before its name. Then number any that still clash."""
     names = [target.name for target in targets]
-    for name, count in Counter(names).items():
-        clashing = [i for i, target in enumerate(targets) if target.name == name and target.path]
-        if count > 1 and clashing:
-            folders = [Path(str(targets[i].path)).resolve().parent for i in clashing]
-            shared = Path(os.path.commonpath(folders))
-            for i, folder in zip(clashing, folders, strict=True):
-                names[i] = "/".join([*folder.relative_to(shared).parts, name])
+    folders = {i: Path(target.path).resolve().parent for i, target in enumerate(targets) if target.path}
+    homes: dict[str, set[Path]] = {}
+    for i, folder in folders.items():
+        homes.setdefault(names[i], set()).add(folder)
+    clashing = [folder for found in homes.values() if len(found) > 1 for folder in found]
+    for i, folder in folders.items() if clashing else ():
+        if len(homes[names[i]]) > 1 or names[i].startswith(Path(targets[i].source).stem):
+            names[i] = "/".join([*distinguishing_parts(folder, clashing), names[i]])
     return [replace(target, name=name) for target, name in zip(targets, distinct(names), strict=True)]
+
+
+def distinguishing_parts(folder: PurePath, among: Sequence[PurePath]) -> list[str]:
+    """The parts of `folder` below what those folders share. On two Windows drives they share nothing."""
+    levels = zip(*(other.parts for other in among), strict=False)
+    shared = tuple(part for part, *_ in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
+    parts = folder.parts[len(shared) :] if folder.parts[: len(shared)] == shared else folder.parts[-1:]
+    return [part.strip(":\\/") for part in parts]
 
 
 def distinct(names: list[str]) -> list[str]:

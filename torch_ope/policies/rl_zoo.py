@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+import numpy as np
 import yaml
 
+from torch_ope.data.arrays import open_npz
 from torch_ope.errors import InputError, reading
 from torch_ope.limits import MOST_FRAMES, check_limit
+from torch_ope.options.policies import PolicySpec
 from torch_ope.spaces import task
 
 _TIME_FEATURE = re.compile(r"(sb3_contrib|rl_zoo3|utils)\.[\w.]*TimeFeatureWrapper")
+_FEWEST_AT_LIMIT = 3
 
 
 @dataclass(frozen=True)
@@ -31,28 +35,60 @@ def _unset(value: Any) -> bool:
     return value == [] or (isinstance(value, str) and value.lower() in ("", "null", "none", "~", "false"))
 
 
-def _time_limit(config: dict[str, Any], env: str, checkpoint: Path) -> int | None:
-    """That of a lone TimeFeatureWrapper, which prefers the environment's own. Refuses other wrappers."""
-    limit = None
+def _words(value: Any) -> str:
+    """A setting as text. YAML's aliases can make a small file a vast value, so nested ones are cut short."""
+    return value if isinstance(value, str) else reprlib.Repr(maxlevel=2, maxdict=99, maxlist=99).repr(value)
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    with reading(path, "an RL Zoo config"):
+        # BaseLoader ignores tags, so the OrderedDict arrives as its argument: a list of pairs of strings.
+        parsed = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        return dict(parsed[0] if isinstance(parsed, list) else parsed or {})
+
+
+def _time_feature(config: dict[str, Any], checkpoint: Path) -> dict[str, Any] | None:
+    """The options of a lone TimeFeatureWrapper, if there is one. Refuses other wrappers."""
+    found = None
     for key in ("env_wrapper", "vec_env_wrapper"):
         value = config.get(key, "")
         for wrapper in [] if _unset(value) else value if isinstance(value, list) else [value]:
             name, options = next(iter(wrapper.items())) if isinstance(wrapper, dict) else (wrapper, {})
-            if limit is not None or not isinstance(name, str) or not _TIME_FEATURE.fullmatch(name):
+            if found is not None or not isinstance(name, str) or not _TIME_FEATURE.fullmatch(name):
                 raise InputError(
                     checkpoint,
                     f"it was trained with the {key} {name if isinstance(name, str) else reprlib.repr(name)}, "
                     "which is not supported",
                     "If the log was recorded through its wrappers, give it as {path: ..., wrapped: true}",
                 )
-            versions = [spec for known, spec in gymnasium.registry.items() if task(known) == task(env)]
-            own = next((spec for spec in versions if spec.id == env), versions[-1] if versions else None)
-            limit = (own and own.max_episode_steps) or int(options.get("max_steps", 1000))
-            limit *= _unset(options.get("test_mode", ""))
-    return limit
+            found = dict(options)
+    return found
 
 
-def find_zoo_run(checkpoint: Path, wrapped: bool) -> ZooRun | None:
+def _time_limit(config: dict[str, Any], options: dict[str, Any], folder: Path, checkpoint: Path) -> int:
+    """The T of a TimeFeatureWrapper with these `options`. It prefers the environment's own time limit."""
+    if not _unset(options.get("test_mode", "")):
+        return 0
+    arguments = _settings(folder / "args.yml") if (folder / "args.yml").exists() else {}
+    for settings in (arguments, config):
+        # A config may hold these as a mapping, or as the text of a Python expression.
+        if given := re.search(r"max_episode_steps\W+(\d+)", _words(settings.get("env_kwargs", ""))):
+            return int(given[1])
+    registered = gymnasium.registry.get(folder.name)
+    if registered is None and (evaluations := folder.parent / "evaluations.npz").exists():
+        with reading(evaluations, "RL Zoo's evaluations"), open_npz(evaluations) as arrays:
+            lengths = np.asarray(arrays["ep_lengths"])
+        # Episodes pile up at a time limit, and nowhere else at the top of their range.
+        if (lengths == lengths.max(initial=0)).sum() >= _FEWEST_AT_LIMIT:
+            return int(lengths.max())
+    versions = [spec for known, spec in gymnasium.registry.items() if task(known) == task(folder.name)]
+    if registered or versions:
+        return (registered or versions[-1]).max_episode_steps or int(options.get("max_steps", 1000))
+    cause = f"it sees the time that is left, but the time limit of {folder.name} is not known here"
+    raise InputError(checkpoint, cause, "Give it as {path: ..., time_feature: LIMIT}")
+
+
+def find_zoo_run(checkpoint: Path, spec: PolicySpec) -> ZooRun | None:
     """The run that `checkpoint` belongs to, if its folder has RL Zoo's layout. A `wrapped` log needs none."""
     folders = [path.parent for path in checkpoint.parent.glob("*/config.yml")]
     folders = [folder for folder in folders if re.search(r"-v\d+$", folder.name)]
@@ -62,14 +98,13 @@ def find_zoo_run(checkpoint: Path, wrapped: bool) -> ZooRun | None:
         return None
     folder = (own or folders)[0]
     path = folder / "config.yml"
-    with reading(path, "an RL Zoo config"):
-        # BaseLoader ignores tags, so the OrderedDict arrives as its argument: a list of pairs of strings.
-        parsed = yaml.load(path.read_bytes(), yaml.BaseLoader)
-        config = dict(parsed[0] if isinstance(parsed, list) else parsed)
-        frames = 1 if wrapped or _unset(config.get("frame_stack", "")) else max(int(config["frame_stack"]), 1)
-        time_limit = None if wrapped else _time_limit(config, folder.name, checkpoint)
+    config, frames, time_limit = _settings(path), 1, None
+    if not spec.wrapped:
+        with reading(path, "an RL Zoo config"):
+            frames = 1 if _unset(config.get("frame_stack", "")) else max(int(config["frame_stack"]), 1)
+            if (options := _time_feature(config, checkpoint)) is not None:
+                time_limit = spec.time_feature or _time_limit(config, options, folder, checkpoint)
     check_limit(path, frames, MOST_FRAMES, "stacked frames", "Correct frame_stack")
     normalize = config.get("normalize", "")
-    words = normalize if isinstance(normalize, str) else reprlib.repr(normalize)
-    normalizes = not (_unset(normalize) or re.search(r"norm_obs\W+false", words, re.IGNORECASE))
+    normalizes = not (_unset(normalize) or re.search(r"norm_obs\W+false", _words(normalize), re.IGNORECASE))
     return ZooRun(folder.name, folder / "vecnormalize.pkl", normalizes, frames, time_limit)

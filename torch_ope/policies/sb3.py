@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary
 from torch import Tensor, nn
@@ -12,11 +11,12 @@ from torch_ope.errors import InputError
 from torch_ope.linear.kernels import fuse_
 from torch_ope.observations import Observations
 from torch_ope.policies.agent import Agent, to_bounds
-from torch_ope.policies.sb3_archive import Archive
-from torch_ope.policies.sb3_build import FAMILIES, build
+from torch_ope.policies.normalizer_search import LastStep
 from torch_ope.policies.vec_normalize import Statistics, normalizers
 from torch_ope.policies.wrappers import Wrappers
-from torch_ope.spaces import Spaces, cases, describe, subspaces, upright
+from torch_ope.spaces import cases, describe, subspaces, upright
+
+_HEADS = ("value_net", "q_net", "quantile_net", "critic.qf0", "action_net")
 
 
 def _fits(statistics: Statistics | None, space: Any) -> bool:
@@ -27,17 +27,17 @@ def _fits(statistics: Statistics | None, space: Any) -> bool:
 
 
 class SB3Policy(Agent):
-    """An agent behind its wrappers and its normaliser."""
+    """One of the library's policy modules, behind its wrappers and its normaliser. It takes `agent` over.
 
-    def __init__(self, archive: Archive, normalizer: Statistics | None, wrappers: Wrappers) -> None:
+    `head` names the module whose last linear layer reads the agent's features: the critic, if there is one.
+    `unproven` is the last step of an agent that is taken to have no normaliser, with nothing to confirm it.
+    """
+
+    unproven: LastStep | None = None
+
+    def __init__(self, agent: Any, normalizer: Statistics | None, wrappers: Wrappers, source: str) -> None:
         super().__init__()
-        space, self.action_space, source = archive.observation_space, archive.action_space, archive.source
-        Spaces.of(space, self.action_space, source)
-        if any(np.any(getattr(part, "start", 0)) for part in (self.action_space, *subspaces(space).values())):
-            cause = (
-                "it has a discrete space that does not start at 0, which Stable-Baselines3 does not handle"
-            )
-            raise InputError(source, cause, "Train it with a wrapper that shifts the space")
+        space, self.action_space = agent.observation_space, agent.action_space
         self._frame, self.observation_space = wrappers.inner_spaces(space, source)
         self._parts, self.wrappers, self.past = subspaces(space), wrappers, wrappers.past
         self._normalizes_frames = _fits(normalizer, self._frame)
@@ -51,21 +51,25 @@ class SB3Policy(Agent):
         self.normalizer = normalizer or nn.Identity()
         # VecNormalize works in float64, and rounding first would show in a coordinate that hardly varies.
         self.input_dtype = torch.float32 if normalizer is None else torch.float64
-        self.agent: Any = build(archive)
-        fuse_(self.agent)
-        self.head = FAMILIES[archive.family].head
-        self.uses_sde = bool(archive.data.get("use_sde"))
-        self.is_distribution = hasattr(self.agent, "action_dist") or hasattr(
-            getattr(self.agent, "actor", None), "action_dist"
-        )
-        self.exploration_rate = float(archive.data.get("exploration_rate", 0.0))
+        self.agent: Any = agent
+        fuse_(agent)
+        modules = dict(agent.named_modules())
+        self.head = next((name for name in _HEADS if name in modules), "")
+        self.uses_sde = bool(getattr(self._actor, "use_sde", False))
+        self.is_distribution = hasattr(self._actor, "action_dist")
         if isinstance(space := self.action_space, Box):
             low, high = torch.tensor(space.low).float().flatten(), torch.tensor(space.high).float().flatten()
             self.middle, self.half_range = nn.Buffer((high + low) / 2), nn.Buffer((high - low) / 2)
         self.eval().requires_grad_(False)
 
+    @property
+    def _actor(self) -> Any:
+        return getattr(self.agent, "actor", self.agent)
+
     def _inputs(self, observations: Observations) -> Observations:
         if isinstance(observations, Tensor):
+            if self.wrappers.stack_axis == "last" and len(set(observations.shape[1:])) == 1:
+                observations = observations.movedim(1, -1)
             return self.normalizer(upright(observations, self._parts[""]))
         if not self.past:
             return self.normalizer(
@@ -84,8 +88,12 @@ class SB3Policy(Agent):
                 self.middle + self.half_range * actions if agent.squash_output and not discrete else actions
             )
         # The library's own distributions check their arguments, which waits for the device at every call.
-        if hasattr(agent, "actor"):
-            mean, log_std, _ = agent.actor.get_action_dist_params(inputs)
+        if hasattr(self._actor, "get_action_dist_params"):
+            mean, log_std, _ = self._actor.get_action_dist_params(inputs)
+        elif not type(agent).__module__.startswith(("stable_baselines3.", "sb3_contrib.")):
+            # A user's subclass may have changed any step on the way to its distribution.
+            own = agent.get_distribution(inputs).distribution
+            return self._to_bounds(own) if isinstance(own, Normal) else own
         else:
             features = agent.extract_features(inputs)
             features = features if agent.share_features_extractor else features[0]

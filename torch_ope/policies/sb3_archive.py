@@ -11,15 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete
 from torch import Tensor
 
 from torch_ope.data import inert_pickle
 from torch_ope.errors import InputError
+from torch_ope.observations import Array
 from torch_ope.policies.factories import importable
+from torch_ope.policies.normalizer_search import LastStep
 from torch_ope.policies.weights import checked, members, safe_load
-from torch_ope.spaces import box
 
 
 def class_path(text: object) -> str:
@@ -28,22 +27,16 @@ def class_path(text: object) -> str:
     return match[1] if match else str(text)
 
 
-def _space(fields: dict[str, Any], source: str, *, needs_bounds: bool) -> Any:
-    kind = class_path(fields[":type:"]).rpartition(".")[2]
-    if kind == "Discrete":
-        return Discrete(int(fields["n"]), start=int(fields.get("start", 0)))
-    if kind != "Box":
-        # These have no readable fields.
-        return inert_pickle.space(inert_pickle.loads(base64.b64decode(fields[":serialized:"])), source)
-    shape = tuple(fields.get("_shape") or fields["shape"])
-    dtype = np.dtype(fields["dtype"])
-    if not needs_bounds and "..." in fields["low"]:
-        return box(shape, source, dtype)
-    low, high = (
-        np.array(re.sub(r"[\[\]]", " ", fields[key]).split(), np.float64).astype(dtype).reshape(shape)
-        for key in ("low", "high")
-    )
-    return Box(low, high, dtype=dtype.type)
+def _unpickled(field: dict[str, Any]) -> Any:
+    return inert_pickle.loads(base64.b64decode(field[":serialized:"]))
+
+
+def _parts(field: dict[str, Any] | None) -> dict[str, Array]:
+    """A saved batch of observations, by key. One that has no parts has the key ''."""
+    if field is None:
+        return {}
+    saved = _unpickled(field)
+    return {key: inert_pickle.numbers(part) for key, part in (dict(saved.items()) or {"": saved}).items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,32 +86,18 @@ class Archive:
         """The module of the policy's class."""
         return str(self.data["policy_class"].get("__module__"))
 
-    @property
-    def step(self) -> int:
-        return int(self.data.get("num_timesteps", 0))
-
+    # The readable bounds of a space are rounded, and cut short where they are many.
     @cached_property
     def observation_space(self) -> Any:
-        return _space(self.data["observation_space"], self.source, needs_bounds=False)
+        return inert_pickle.space(_unpickled(self.data["observation_space"]), self.source)
 
     @cached_property
     def action_space(self) -> Any:
-        return _space(self.data["action_space"], self.source, needs_bounds=True)
+        return inert_pickle.space(_unpickled(self.data["action_space"]), self.source)
 
-    @property
-    def used_vec_normalize(self) -> bool | None:
-        """Whether training ran inside VecNormalize; None where the zip does not tell."""
-        last = self.data.get("_last_obs")
-        if last is None:
-            return None
-        if "buffer_size" not in self.data:
-            # On-policy algorithms keep an original observation only under VecNormalize.
-            return self.data.get("_last_original_obs") is not None
-        space = self.observation_space
-        if not isinstance(space, Box):
-            return None if isinstance(space, Dict) else False
-        seen = inert_pickle.numbers(inert_pickle.loads(base64.b64decode(last[":serialized:"])))
-        # The network's last input betrays VecNormalize if it is outside the space, or was cast to float32.
-        recast = space.dtype == np.float64 and seen.dtype == np.float32
-        slack = 1e-3 * (space.high.astype(float) - space.low)
-        return True if recast or ((seen < space.low - slack) | (seen > space.high + slack)).any() else None
+    @cached_property
+    def last_step(self) -> LastStep:
+        data = self.data
+        seen, original = (_parts(data.get(key)) for key in ("_last_obs", "_last_original_obs"))
+        number, envs = int(data.get("num_timesteps", 0)), int(data.get("n_envs", 1))
+        return LastStep(number, envs, "buffer_size" in data, seen, original)

@@ -3,8 +3,9 @@
 import importlib
 import inspect
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.spaces import Dict, flatdim
 from torch import nn
@@ -12,38 +13,41 @@ from torch import nn
 from torch_ope.errors import InputError
 from torch_ope.policies.sb3_archive import Archive, class_path
 from torch_ope.policies.weights import recurrent
+from torch_ope.spaces import Spaces, subspaces
 
-
-class _Family(NamedTuple):
-    policy_class: str
-    algorithms: str
-    # The module whose last linear layer reads the agent's features: the critic, where there is one.
-    head: str
-
-
-FAMILIES = {
-    "stable_baselines3.common.policies": _Family("ActorCriticPolicy", "PPO, A2C, TRPO", "value_net"),
-    "stable_baselines3.dqn.policies": _Family("DQNPolicy", "DQN", "q_net"),
-    "stable_baselines3.sac.policies": _Family("SACPolicy", "SAC", "critic.qf0"),
-    "stable_baselines3.td3.policies": _Family("TD3Policy", "TD3, DDPG", "critic.qf0"),
-    "sb3_contrib.qrdqn.policies": _Family("QRDQNPolicy", "QR-DQN", "quantile_net"),
-    "sb3_contrib.tqc.policies": _Family("TQCPolicy", "TQC", "critic.qf0"),
-    "sb3_contrib.ars.policies": _Family("ARSPolicy", "ARS", "action_net"),
+# The policy class in each of the libraries' modules.
+_CLASSES = {
+    "stable_baselines3.common.policies": "ActorCriticPolicy",
+    "stable_baselines3.dqn.policies": "DQNPolicy",
+    "stable_baselines3.sac.policies": "SACPolicy",
+    "stable_baselines3.td3.policies": "TD3Policy",
+    "sb3_contrib.qrdqn.policies": "QRDQNPolicy",
+    "sb3_contrib.tqc.policies": "TQCPolicy",
+    "sb3_contrib.ars.policies": "ARSPolicy",
 }
 _LAYERS = "stable_baselines3.common.torch_layers"
 _TRAINING_ONLY = {":type:", ":serialized:", "optimizer_class", "optimizer_kwargs", "ortho_init", "device"}
 
 
+def check_spaces(observation_space: Any, action_space: Any, source: object) -> None:
+    Spaces.of(observation_space, action_space, source)
+    if any(
+        np.any(getattr(part, "start", 0)) for part in (action_space, *subspaces(observation_space).values())
+    ):
+        cause = "it has a discrete space that does not start at 0, which Stable-Baselines3 does not handle"
+        raise InputError(source, cause, "Train it with a wrapper that shifts the space")
+
+
 def build(archive: Archive) -> nn.Module:
     source, weights = archive.source, dict(archive.weights)
-    if archive.family not in FAMILIES:
+    check_spaces(archive.observation_space, archive.action_space, source)
+    if archive.family not in _CLASSES:
         if "recurrent" in archive.family:
             raise recurrent(source)
-        algorithms = ", ".join(family.algorithms for family in FAMILIES.values())
         cause = f"its policy class is from {archive.family}, which is not supported"
-        raise InputError(source, cause, f"Give a standard one of {algorithms}")
+        raise InputError(source, cause, "Load it yourself, and pass the model to torch_ope.evaluate")
     try:
-        policy_class = getattr(importlib.import_module(archive.family), FAMILIES[archive.family].policy_class)
+        policy_class = getattr(importlib.import_module(archive.family), _CLASSES[archive.family])
     except ModuleNotFoundError as error:
         remedy = "Install this package's 'contrib' extra, or run: pip install sb3-contrib"
         raise InputError(source, f"it needs {error.name}", remedy) from error

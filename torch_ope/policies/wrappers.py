@@ -18,10 +18,12 @@ class Wrappers:
     """As in RL Zoo, the time feature comes first, then the normaliser, then the stack of `frames`.
 
     The feature is 1 − t/`time_limit`, and stays at 0 after that. With a limit of 0 it is always 1.
+    `stack_axis` is where the agent takes a stack that the log already holds on its first axis.
     """
 
     frames: int = 1
     time_limit: int | None = None
+    stack_axis: str | None = None
 
     @property
     def past(self) -> Past:
@@ -63,4 +65,6 @@ class Wrappers:
 
 def _axis(space: Any) -> int:
     """An agent's images have their channels first. Anything else is stacked on its last axis."""
-    return 0 if space.dtype == np.uint8 and len(space.shape) == 3 else -1
+    from stable_baselines3.common.preprocessing import is_image_space
+
+    return 0 if is_image_space(space) else -1

@@ -21,7 +21,8 @@ def curves_of(results: Results) -> dict[str, dict[int, PolicyResult]]:
         runs.setdefault((policy.run, policy.name if crowded else ""), {})[step] = policy
 
     folders = [Path(run).parent for run, _ in runs if Path(run).is_absolute()]
-    shared = os.path.commonpath(folders) if folders else ""
+    # Folders on two Windows drives have no common path.
+    shared = os.path.commonpath(folders) if len({folder.anchor for folder in folders}) == 1 else ""
     curves: dict[str, dict[int, PolicyResult]] = {}
     for (run, apart), points in runs.items():
         label = apart or (run.removeprefix(shared) if Path(run).is_absolute() else run)

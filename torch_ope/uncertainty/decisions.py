@@ -1,6 +1,7 @@
 """Choosing between policies. They share a log, so the errors of their estimates partly cancel."""
 
 import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -53,16 +54,22 @@ def best_probabilities(
     return (top / top.sum(1, keepdims=True)).mean(0).tolist()
 
 
+def _called(results: Results, name: str) -> list[PolicyResult]:
+    """The policy of that name. Failing that, those whose names only add how they act, as " stochastic"."""
+    acting = re.compile(re.escape(name) + r"( stochastic)?( epsilon=\S+)?( noise=\S+)?")
+    return [p for p in results if p.name == name] or [p for p in results if acting.fullmatch(p.name)]
+
+
 def _named(results: Results, name: str, flag: str) -> PolicyResult:
-    names = [policy.name for policy in results]
-    if name not in names:
-        raise InputError(flag, f"the results have no policy '{name}'", f"Choose from {', '.join(names)}")
-    return results[name]
+    if len(found := _called(results, name)) != 1:
+        names = ", ".join(policy.name for policy in found or results)
+        raise InputError(flag, f"the results have no policy '{name}'", f"Choose from {names}")
+    return found[0]
 
 
 def _baseline(results: Results, baseline: str | float) -> PolicyResult | float:
     """A policy's name wins over the number that it may spell."""
-    if not (isinstance(baseline, str) and any(policy.name == baseline for policy in results)):
+    if not (isinstance(baseline, str) and _called(results, baseline)):
         with suppress(ValueError):
             if math.isfinite(float(baseline)):
                 return float(baseline)

@@ -20,7 +20,7 @@ from torch_ope.cli.main import main
 from torch_ope.features.layers import agent_layer
 from torch_ope.policies.weights import safe_load
 
-WRITTEN = Path(__file__).parent / "written"
+WRITTEN = Path(__file__).parents[1] / "written"
 EXPECTED = dict(np.load(WRITTEN / "expected.npz"))
 VECTORS, ANY = torch.tensor(EXPECTED["vectors"]), Box(-np.inf, np.inf, (2,))
 FILES = [name for name in EXPECTED if name.endswith((".d3", "_model")) and name != "crr.d3"]

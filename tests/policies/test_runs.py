@@ -3,6 +3,7 @@
 import pickle
 import shutil
 from collections import OrderedDict
+from pathlib import PureWindowsPath
 
 import numpy as np
 import pytest
@@ -15,8 +16,9 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from torch_ope import InputError, load_policies
+from torch_ope import InputError, check, evaluate, load_policies
 from torch_ope.data import inert_pickle
+from torch_ope.policies.loading import distinguishing_parts
 
 
 def train(folder, algorithm=A2C, env_id="CartPole-v1", **normalize):
@@ -62,7 +64,8 @@ def test_a_neighbours_normaliser_is_never_borrowed(tmp_path, algorithm):
 @pytest.mark.parametrize(("algorithm", "env_id"), [(A2C, "CartPole-v1"), (DQN, "MountainCar-v0")])
 def test_a_checkpoint_parted_from_its_normaliser_is_refused(tmp_path, algorithm, env_id):
     train(tmp_path / "run", algorithm, env_id)
-    alone = shutil.copy(tmp_path / "run" / "rl_model_80_steps.zip", tmp_path)
+    (tmp_path / "far/away").mkdir(parents=True)
+    alone = shutil.copy(tmp_path / "run" / "rl_model_80_steps.zip", tmp_path / "far/away")
     with pytest.raises(InputError, match="trained with VecNormalize"):
         load_policies(alone)
     assert load_policies(alone, normalizer="none")[0].normalizer is None
@@ -129,12 +132,37 @@ def test_names_are_distinct(run):
     ] == [
         "run/rl_model_40_steps",
         "other/rl_model_40_steps",
-        "rl_model_40_steps epsilon=0.5",
+        "run/rl_model_40_steps epsilon=0.5",
         "x/rl_model_40_steps",
         "x/rl_model_80_steps",
         "x/rl_model_120_steps",
         "x/rl_model_40_steps #2",
     ]
+
+
+def test_runs_that_share_some_names_are_each_named_in_full(run):
+    other = shutil.copytree(run, run.with_name("other"))
+    (other / "rl_model_40_steps.zip").unlink()
+    names = [target.name for target in load_policies([run, other])]
+    assert [name.partition("/")[0] for name in names] == ["run"] * 3 + ["other"] * 2
+
+
+def test_runs_on_two_windows_drives():
+    folders = [PureWindowsPath("C:/runs/a"), PureWindowsPath("D:/runs/a")]
+    assert distinguishing_parts(folders[1], folders) == ["D", "runs", "a"]
+
+
+def test_numbers_may_be_text(checkpoint):
+    (target,) = load_policies({"path": checkpoint, "epsilon": "5e-1", "step": "7"})
+    assert (target.epsilon, target.step) == (0.5, 7)
+    with pytest.raises(InputError, match="not a number"):
+        load_policies({"path": checkpoint, "epsilon": "half"})
+
+
+def test_a_check_finds_a_policy_without_the_words_on_how_it_acts(checkpoint, cartpole_log):
+    policies = [checkpoint, checkpoint.with_name("rl_model_2048_steps.zip")]
+    results = evaluate(cartpole_log, policies, features=lambda s: s, stochastic=True)
+    assert check(results, checkpoint.stem, baseline="rl_model_2048_steps").candidate == results[0].name
 
 
 def test_a_folder_of_runs_points_to_one(run):

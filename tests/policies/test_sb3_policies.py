@@ -13,6 +13,7 @@ from helpers import Touch, edit_zip
 from sb3_contrib import ARS, QRDQN, TQC, TRPO, RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
@@ -213,3 +214,26 @@ def test_nan_weights_are_named(checkpoint, tmp_path):
     torch.save(weights, stream)
     with pytest.raises(InputError, match=r"action_net\.bias' are NaN"):
         load_policies(edit_zip(checkpoint, tmp_path / "a.zip", {"policy.pth": stream.getvalue()}))
+
+
+@pytest.mark.parametrize(
+    ("name", "part"), [("sac", ""), ("sac", "actor"), ("td3", "actor"), ("ppo-box", ""), ("dqn", "q_net")]
+)
+def test_a_bare_policy_module_acts_as_predict(name, part, tmp_path):
+    model, env, observations = make_agent(name, tmp_path)
+    (target,) = load_policies(model.policy.get_submodule(part))
+    expected = model.predict(observations, deterministic=True)[0]
+    np.testing.assert_allclose(
+        target.sample(torch.tensor(observations), env.action_space), expected, atol=1e-5
+    )
+    assert all(weight.requires_grad for weight in model.policy.parameters())
+
+
+def test_a_live_policy_of_the_users_own_class():
+    class Reversed(ActorCriticPolicy):
+        def _get_action_dist_from_latent(self, latent):
+            return super()._get_action_dist_from_latent(-latent)
+
+    model, seen = PPO(Reversed, CONTINUOUS, seed=0), torch.randn(9, 3)
+    found = load_policies(model)[0].sample(seen, model.action_space)
+    np.testing.assert_allclose(found, model.predict(seen.numpy(), deterministic=True)[0], atol=1e-7)

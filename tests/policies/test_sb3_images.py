@@ -101,3 +101,14 @@ def test_normalised_dicts(tmp_path):
         log = torch_ope.collect(inner, policy, 20)
         seen = env.normalize_obs({key: part.copy() for key, part in fields(log.observations).items()})
         np.testing.assert_allclose(log.actions, model.predict(seen, deterministic=True)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("high", [1, 255])
+def test_bounds_too_long_to_print_are_read_whole(high, tmp_path):
+    env = Static("image", discrete=False)
+    env.observation_space = Box(0, high, (2, 24, 24), np.uint8)
+    env.action_space = Box(-1, np.linspace(1, 2, 1200, dtype=np.float32))
+    model = TD3("MlpPolicy", env, buffer_size=1, policy_kwargs={"net_arch": [8]}, seed=0)
+    model.save(tmp_path / "model.zip")
+    log = torch_ope.collect(env, tmp_path / "model.zip", 5)
+    np.testing.assert_allclose(log.actions, model.predict(log.observations, deterministic=True)[0], atol=1e-5)

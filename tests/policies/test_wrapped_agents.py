@@ -88,6 +88,34 @@ def test_actions_in_an_environment_and_on_a_log_equal_the_librarys(env_id, timed
         np.testing.assert_allclose(found, expected[shift : 7 + shift], atol=1e-5)
 
 
+def test_the_time_limit_is_the_one_that_training_had(tmp_path):
+    zoo_agent(tmp_path, "Drift-v0", True, 1)
+    (tmp_path / "Drift-v0/args.yml").write_text(yaml.dump(OrderedDict(env_kwargs={"max_episode_steps": 5})))
+    assert load_policies(tmp_path)[0].policy.wrappers.time_limit == 5
+
+    (tmp_path / "Drift-v0/args.yml").unlink()
+    (tmp_path / "Drift-v0").rename(tmp_path / "Unknown-v0")
+    (tmp_path / "Drift-v0.zip").rename(tmp_path / "Unknown-v0.zip")
+    with pytest.raises(InputError, match=r"time limit of Unknown-v0.*time_feature"):
+        load_policies(tmp_path)
+    np.savez(tmp_path / "evaluations.npz", ep_lengths=[[150, 150], [150, 31]])
+    assert load_policies(tmp_path)[0].policy.wrappers.time_limit == 150
+
+
+def test_a_stack_whose_axis_the_shapes_do_not_show(tmp_path):
+    board = gymnasium.wrappers.TransformObservation(
+        Drift(), lambda seen: np.resize(seen, (3, 3)) * np.tri(3, dtype=np.float32), Box(-9, 9, (3, 3))
+    )
+    env = gymnasium.wrappers.FrameStackObservation(board, 3)
+    model = PPO("MlpPolicy", env, seed=0)
+    model.save(tmp_path / "model.zip")
+    log = torch_ope.collect(env, {"path": tmp_path, "stack_axis": "last"}, 40)
+    turned = np.moveaxis(log.observations, 1, -1)
+    np.testing.assert_allclose(log.actions, model.predict(turned, deterministic=True)[0], atol=1e-6)
+    with pytest.raises(InputError, match=r"first axis.*stack_axis: last"):
+        evaluate(log, tmp_path, features="observations")
+
+
 def test_such_an_agent_is_valued_beside_a_plain_one(tmp_path, brief_training):
     truth = zoo_agent(tmp_path, "Drift-v0", True, 2).sum()
     plain = lambda s: s[:, 1:] * 0 + 0.25  # noqa: E731
