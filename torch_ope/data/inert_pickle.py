@@ -2,13 +2,19 @@
 
 import io
 import pickle
+import pickletools
 from collections.abc import Iterable
-from typing import IO, Any
+from functools import lru_cache
+from typing import IO, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from torch_ope.limits import MOST_PICKLE_STEPS, MOST_PICKLED_NESTING, MOST_PICKLED_TUPLE
 from torch_ope.spaces import space_from_fields
+
+# These leave their first operand on the stack, whatever it is.
+_IN_PLACE = {"DUP", "BUILD", "APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "READONLY_BUFFER"}
 
 
 class Record:
@@ -38,13 +44,61 @@ class Record:
         return self.entries.items()
 
 
+@lru_cache(1024)
+def _record_type(name: str) -> type[Record]:
+    return type("Record", (Record,), {"name": name})
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Record]:
-        return type("Record", (Record,), {"name": name})
+        return _record_type(name)
+
+
+def check(file: IO[bytes]) -> None:
+    """Raise a ValueError for a pickle that would exhaust any unpickler. The file's position is kept.
+
+    An unpickler allocates every memo slot up to the one named, and hashes tuples by unchecked recursion. So
+    this follows the stack, with each value as the depth and the total size of the tuples in it.
+    """
+    start, plain = file.tell(), (0, 1)
+    stack: list[tuple[int, int]] = []
+    marks: list[int] = []
+    memo: dict[int, tuple[int, int]] = {}
+    for step, (op, argument, _) in enumerate(pickletools.genops(file)):
+        name, before = op.name, op.stack_before
+        if step > MOST_PICKLE_STEPS:
+            raise ValueError(f"it has over {MOST_PICKLE_STEPS:,} instructions")
+        if name == "MEMOIZE" or name.endswith("PUT"):
+            slot: Any = len(memo) if argument is None else argument
+            if slot > step:
+                raise ValueError(f"it names memo slot {slot:,} after {step:,} instructions")
+            memo[slot] = stack[-1]
+        elif name.endswith("GET"):
+            stack.append(memo[cast(int, argument)])
+        elif name == "MARK":
+            marks.append(len(stack))
+        elif name == "POP" and marks[-1:] == [len(stack)]:
+            marks.pop()
+        elif not before:
+            stack += [plain] * len(op.stack_after)
+        else:
+            marked = pickletools.markobject in before
+            first = marks.pop() - before.index(pickletools.markobject) if marked else len(stack) - len(before)
+            taken, stack[first:] = stack[first:], []
+            made = plain
+            if name.startswith("TUPLE") or name == "FROZENSET":
+                made = 1 + max((depth for depth, _ in taken), default=0), 1 + sum(size for _, size in taken)
+                if made[0] > MOST_PICKLED_NESTING or made[1] > MOST_PICKLED_TUPLE:
+                    raise ValueError(f"it nests tuples {made[0]:,} deep, with {made[1]:,} values in all")
+            elif name in _IN_PLACE:
+                made = taken[0]
+            stack += [made] * len(op.stack_after)
+    file.seek(start)
 
 
 def load(file: IO[bytes]) -> Any:
     """The pickle's plain values, with a `Record` for each object."""
+    check(file)
     return _Unpickler(file).load()
 
 
