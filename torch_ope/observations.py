@@ -19,7 +19,7 @@ Array = NDArray[Any]
 Observations = Tensor | dict[str, Tensor]
 
 # A leaf's key is its path. A Tuple's places are named as in Minari's files.
-_JOIN, PLACE = "::", "_index_"
+JOIN, PLACE = "::", "_index_"
 # The key of the observation itself, where a job keeps an agent's past beside it.
 NOW = "_now"
 
@@ -29,7 +29,7 @@ def leaves(value: Any, source: object = "observations", path: tuple[str, ...] = 
     if isinstance(value, tuple):
         value = {f"{PLACE}{place}": part for place, part in enumerate(value)}
     if not isinstance(value, Mapping):
-        return {_JOIN.join(path): value}
+        return {JOIN.join(path): value}
     if not len(value):
         raise InputError(source, "an observation has a part with nothing in it", "Leave that part out")
     check_limit(source, len(path) + 1, MOST_LEVELS, "levels of nesting", "Flatten the observations")
@@ -46,7 +46,7 @@ def nested(flat: Any) -> Any:
         return flat[""] if isinstance(flat, dict) else flat
     groups: dict[str, dict[str, Any]] = {}
     for key, part in flat.items():
-        head, _, rest = key.partition(_JOIN)
+        head, _, rest = key.partition(JOIN)
         groups.setdefault(head, {})[rest] = part
     places = [f"{PLACE}{place}" for place in range(len(groups))]
     if groups.keys() == set(places):

@@ -1,5 +1,6 @@
 """`.npz` and HDF5 files as mappings, which read an array only when it is asked for and fits in memory."""
 
+import io
 import math
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -90,6 +91,17 @@ def open_hdf5(
 
     with h5py.File(path, "r") as content:
         yield _Hdf5(content, budget or Budget(path), path, largest)
+
+
+@contextmanager
+def new_hdf5(path: Path) -> Iterator[Any]:
+    """An HDF5 file to fill. It is built in memory, since the library crashes if the disk refuses a write."""
+    import h5py
+
+    content = io.BytesIO()
+    with h5py.File(content, "w") as file:
+        yield file
+    path.write_bytes(content.getbuffer())
 
 
 def npy_files(folder: Path) -> list[Path]:

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torch_ope.data.recording import Recording
 from torch_ope.data.streaming import joined, picked
-from torch_ope.data.transitions import Transitions, as_columns, flags
+from torch_ope.data.transitions import as_columns, flags
 from torch_ope.errors import InputError
 from torch_ope.observations import Array, leaves
-from torch_ope.spaces import Spaces
 
 
 class Episode(NamedTuple):
@@ -21,7 +21,7 @@ class Episode(NamedTuple):
     terminated: Array
 
 
-def from_episodes(episodes: Iterable[Episode], spaces: Spaces | None, source: str, note: str) -> Transitions:
+def from_episodes(episodes: Iterable[Episode], source: str, note: str) -> Recording:
     """An episode that lacks its last observation loses its last step, unless that step terminates it."""
     kept = [
         episode._replace(observations=leaves(episode.observations, source))
@@ -43,23 +43,20 @@ def from_episodes(episodes: Iterable[Episode], spaces: Spaces | None, source: st
     actions, rewards, terminated = (np.concatenate(column) for column in list(zip(*kept, strict=True))[1:])
     terminated, last = flags(terminated, "terminations", source), lengths.cumsum() - 1
     places = np.arange(len(rewards)) + np.repeat((seen - lengths).cumsum() - (seen - lengths), lengths)
-    following, truncated, cut = places + 1, np.zeros_like(terminated), np.zeros_like(terminated)
+    following, cut = places + 1, np.zeros_like(terminated)
     following[last[seen == lengths]] -= 1
-    truncated[last], cut[last] = ~terminated[last], (seen == lengths) & ~terminated[last]
+    cut[last] = (seen == lengths) & ~terminated[last]
     rows: slice | Array = slice(None)
     notes = [note]
     if cut.any():
-        truncated[:-1] |= cut[1:] & ~terminated[:-1]
         rows = ~cut
         notes.append(f"{cut.sum():,} last rows were dropped, since their successors are not stored")
-    return Transitions(
-        picked(observations, places[rows]),
-        actions[rows],
-        rewards[rows],
-        picked(observations, following[rows]),
-        terminated[rows],
-        truncated[rows],
-        spaces=spaces,
-        source=source,
-        notes=tuple(notes),
-    )
+    arrays = {
+        "observations": picked(observations, places[rows]),
+        "actions": actions[rows],
+        "rewards": rewards[rows],
+        "next_observations": picked(observations, following[rows]),
+        "terminals": terminated[rows],
+        "episode_starts": np.isin(np.arange(len(rewards)), last + 1 - lengths)[rows],
+    }
+    return Recording(arrays, tuple(notes), real_successors=True)

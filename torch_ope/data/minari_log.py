@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -17,13 +18,14 @@ import numpy as np
 from gymnasium.spaces import Dict, Tuple
 
 from torch_ope.data import streaming
-from torch_ope.data.arrays import open_hdf5
+from torch_ope.data.arrays import new_hdf5, open_hdf5
 from torch_ope.data.episodes import Episode, from_episodes
+from torch_ope.data.recording import Recording
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError, reading
-from torch_ope.files import scratch
+from torch_ope.files import scratch, writing
 from torch_ope.limits import Budget
-from torch_ope.observations import PLACE, Array, fields, nested, packed
+from torch_ope.observations import JOIN, PLACE, Array, fields, nested, packed
 from torch_ope.spaces import Spaces, raw, space_from_fields, subspaces
 
 _COLUMNS = ("observations", "actions", "rewards", "terminations")
@@ -140,7 +142,7 @@ class _Episodes:
         return Episode(seen, actions, rewards, ended)
 
 
-def read_minari(folder: Path, numbers: Iterable[int] | None = None) -> Transitions:
+def read_minari(folder: Path, numbers: Iterable[int] | None = None) -> Recording:
     """`folder` is the dataset's `data`. `numbers` are the episodes to take, by default all."""
     source = str(folder.parent)
     with reading(folder / "metadata.json", "a Minari dataset's metadata"):
@@ -159,9 +161,9 @@ def read_minari(folder: Path, numbers: Iterable[int] | None = None) -> Transitio
         episodes = _Episodes(folder, layout, observation, streamed)
         if not streamed:
             closing.enter_context(episodes.files)
-        log = from_episodes(map(episodes.__getitem__, numbers), spaces, source, f"Minari dataset in {layout}")
+        found = from_episodes(map(episodes.__getitem__, numbers), source, f"Minari dataset in {layout}")
     lossy = ("its images are JPEG, so the policies do not see quite what the environment showed",)
-    return log.noting(notes=log.notes + lossy) if episodes.decode.lossy else log
+    return replace(found, notes=found.notes + lossy * episodes.decode.lossy, spaces=spaces, trusted=True)
 
 
 def check_new_dataset(folder: Path) -> Any:
@@ -184,23 +186,29 @@ def _as_gymnasium(space: Any) -> Any:
     return Tuple(map(_as_gymnasium, space)) if isinstance(space, tuple) else space
 
 
+def _write_episodes(log: Transitions, path: Path) -> None:
+    """Minari's own writer is not used, since it crashes the process if the disk refuses a write."""
+    with new_hdf5(path) as file:
+        for number, (first, end) in enumerate(pairwise([*log.first_rows, len(log)])):
+            seen = np.concatenate([log.observations[first:end], log.next_observations[end - 1 : end]])
+            ended, cut = log.terminated[first:end], np.arange(first, end) == end - 1
+            group = file.create_group(f"episode_{number}")
+            group.attrs.update(id=number, total_steps=end - first)
+            group.update(actions=log.actions[first:end], rewards=log.rewards[first:end])
+            group.update(terminations=ended, truncations=cut & ~ended)
+            group.create_group("infos")
+            for key, part in fields(seen).items():
+                group["/".join(["observations", *filter(None, key.split(JOIN))])] = part
+
+
 def write_minari(log: Transitions, folder: Path) -> None:
     """Write the dataset atomically, in HDF5 with images as they are. Its id is its folder's name."""
     minari, spaces = check_new_dataset(folder), log.spaces or log.guess_spaces()
-    if log.start_observations is not None:
-        raise InputError(
-            folder, "Minari has no place for separate start states", "Give an .npz or .hdf5 file"
-        )
-    from minari.data_collector import EpisodeBuffer
+    if log.start_observations is not None or log.breaks.any():
+        cause = "Minari has no place for separate start states, nor for episodes that lost rows"
+        raise InputError(folder, cause, "Give an .npz or .hdf5 file")
     from minari.dataset.minari_storage import MinariStorage
 
-    episodes = []
-    for first, end in pairwise([*log.first_rows, len(log)]):
-        seen = np.concatenate([log.observations[first:end], log.next_observations[end - 1 : end]])
-        ended, cut = log.terminated[first:end], np.arange(first, end) == end - 1
-        columns = {"actions": log.actions[first:end], "rewards": log.rewards[first:end]}
-        columns |= {"terminations": ended, "truncations": cut & ~ended}
-        episodes.append(EpisodeBuffer(observations=nested(fields(seen)), infos={}, **columns))
     place = folder.resolve()
     name = (
         place.relative_to(_root().resolve()).as_posix()
@@ -209,10 +217,12 @@ def write_minari(log: Transitions, folder: Path) -> None:
     )
     name = name if _ID.fullmatch(name) else re.sub(r"[^-\w/]", "_", name) + "-v0"
     observation = _as_gymnasium(nested(subspaces(spaces.observation)))
-    with scratch(place.parent) as aside:
+    with scratch(place.parent) as aside, writing(folder):
         (data := aside / "dataset" / "data").parent.mkdir()
         spec = gymnasium.registry.get(spaces.env or "")
         storage = MinariStorage.new(data, observation, raw(spaces.action), spec, jpeg_encoding=False)
-        storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
-        storage.update_episodes(episodes)
+        _write_episodes(log, data / "main_data.hdf5")
+        totals = {"total_episodes": len(log.first_rows), "total_steps": len(log)}
+        about = {"dataset_id": name, "minari_version": minari.__version__, "dataset_size": storage.get_size()}
+        storage.update_metadata(totals | about)
         data.parent.replace(place)

@@ -23,6 +23,8 @@ _PATTERNS = {
     "policy_actions": "policy_actions?",
     "policy_probabilities": "policy_prob(?:s|ability|abilities)?",
 }
+D4RL = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+NAME_THEM = f"Name them as D4RL does ({', '.join(D4RL)}), or map them with --columns"
 LABELS = ("env", "episode")
 _VECTORS = ("observations", "next_observations", "actions", "policy_actions", "policy_probabilities")
 

@@ -1,27 +1,46 @@
-"""Stable-Baselines3's replay buffers, pickled or live."""
+"""Stable-Baselines3's replay buffers, pickled or live. CleanRL uses them too."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from torch_ope.data import inert_pickle
+from torch_ope.data.recording import Recording
+from torch_ope.data.transitions import Doubt
 from torch_ope.errors import InputError
 from torch_ope.limits import Budget
 from torch_ope.observations import Array
+from torch_ope.options.logs import LogOptions
 from torch_ope.spaces import Spaces, unscaled
 
-
-class Buffer(NamedTuple):
-    """A buffer's rows under D4RL's names, one environment after another."""
-
-    arrays: dict[str, Any]
-    spaces: Spaces
-    notes: tuple[str, ...]
+_UNITS = Doubt(
+    "actions",
+    "its actions fit both [-1, 1], where Stable-Baselines3 scales them to, and the environment's own bounds",
+    "Pass --actions scaled if a Stable-Baselines3 agent filled it, or else --actions as-is",
+)
 
 
-def _unrolled(state: dict[str, Any], spaces: Spaces, source: str) -> Buffer:
+def _are_scaled(actions: Array, space: Box) -> bool | None:
+    """Whether actions are stored in [-1, 1], and not in the units of `space`. None if both could be."""
+    low, high = actions.min(0), actions.max(0)
+    if not space.is_bounded() or low.min() < -1.0001 or high.max() > 1.0001:
+        return False
+    margin = (space.high - space.low) / 20
+    if (low < space.low - margin).any() or (high > space.high + margin).any():
+        return True
+    # Exploration presses actions against whichever bounds they have.
+    if (((high > 0.9) & (space.high > 1.001)) | ((low < -0.9) & (space.low < -1.001))).any():
+        return True
+    at_bounds = (high > space.high - margin) & (space.high < 0.9) | (low < space.low + margin) & (
+        space.low > -0.9
+    )
+    return False if at_bounds.any() or np.allclose([-space.low, space.high], 1, atol=1e-3) else None
+
+
+def _unrolled(state: dict[str, Any], spaces: Spaces, source: str, options: LogOptions) -> Recording:
+    """The ring's rows from the oldest on, one environment after another, as copies."""
     dones = inert_pickle.numbers(state["dones"])
     size, position, shared = len(dones), int(state["pos"]), bool(state.get("optimize_memory_usage"))
     # With shared memory, the oldest row's observation has been overwritten by the newest successor.
@@ -34,31 +53,30 @@ def _unrolled(state: dict[str, Any], spaces: Spaces, source: str) -> Buffer:
         if isinstance(stored, dict):
             return {key: column(part) for key, part in stored.items()}
         ring = inert_pickle.numbers(stored)
-        pieces = [ring[span, env] for env in range(ring.shape[1]) for span in spans]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        return np.concatenate([ring[span, env] for env in range(ring.shape[1]) for span in spans])
 
     names = ["observations", "actions", "rewards", "dones"] + ["next_observations"] * (not shared)
-    arrays = {name: column(state[name]) for name in names}
-    notes = ["Stable-Baselines3 replay buffer"]
-    if state.get("handle_timeout_termination"):
-        arrays["timeouts"] = column(state["timeouts"])
+    flagged = bool(state.get("handle_timeout_termination"))
+    arrays = {name: column(state[name]) for name in names + ["timeouts"] * flagged}
     arrays["ends"] = np.arange(len(arrays["dones"])) % length == length - 1
-    if isinstance(spaces.action, Box):
-        actions = arrays["actions"].reshape(-1, *spaces.action.shape)
-        arrays["actions"] = unscaled(actions, spaces.action)
-        notes.append("actions were scaled from [-1, 1] back to their bounds")
     if state["full"]:
-        arrays["headless"] = _headless(arrays["dones"].reshape(-1, length))
-    return Buffer(arrays, spaces, tuple(notes))
+        # The ring has overwritten the start of each environment's oldest episode.
+        ends = arrays["dones"].reshape(-1, length)
+        arrays["headless"] = (ends.cumsum(1) - ends).ravel() == 0
+    notes, doubts = ["Stable-Baselines3 replay buffer"], []
+    if isinstance(spaces.action, Box):
+        arrays["actions"] = arrays["actions"].reshape(-1, *spaces.action.shape)
+        scaled = False if options.sets("actions") else _are_scaled(arrays["actions"], spaces.action)
+        if scaled:
+            arrays["actions"] = unscaled(arrays["actions"], spaces.action)
+            notes.append("actions were scaled from [-1, 1] back to their bounds")
+        doubts += [_UNITS] * (scaled is None)
+    return Recording(
+        arrays, tuple(notes), spaces, real_successors=True, trusted=flagged, doubts=tuple(doubts)
+    )
 
 
-def _headless(dones: Array) -> Array:
-    """The rows up to each environment's first end. The ring has overwritten that episode's start."""
-    ended: Array = (dones.cumsum(1) - dones).ravel() == 0
-    return ended
-
-
-def read_buffer(path: Path) -> Buffer:
+def read_buffer(path: Path, options: LogOptions) -> Recording:
     Budget(path).take(path.stat().st_size)
     with path.open("rb") as file:
         state = getattr(inert_pickle.load(file), "state", None)
@@ -68,8 +86,9 @@ def read_buffer(path: Path) -> Buffer:
     observation, action = (
         inert_pickle.space(state[f"{key}_space"], path) for key in ("observation", "action")
     )
-    return _unrolled(state, Spaces.of(observation, action, path), str(path))
+    return _unrolled(state, Spaces.of(observation, action, path), str(path), options)
 
 
-def from_buffer(buffer: Any, source: str) -> Buffer:
-    return _unrolled(vars(buffer), Spaces.of(buffer.observation_space, buffer.action_space, source), source)
+def from_buffer(buffer: Any, source: str, options: LogOptions) -> Recording:
+    spaces = Spaces.of(buffer.observation_space, buffer.action_space, source)
+    return _unrolled(vars(buffer), spaces, source, options)

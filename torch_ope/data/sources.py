@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +13,13 @@ from torch_ope.data.arrays import npy_files, open_hdf5, open_npy, open_npz
 from torch_ope.data.d3rlpy_log import is_d3rlpy, read_d3rlpy
 from torch_ope.data.environment import Environment
 from torch_ope.data.minari_log import find_minari, read_minari
-from torch_ope.data.ordering import in_time_order
-from torch_ope.data.repairs import Successors, repaired
-from torch_ope.data.transitions import COLUMNS, STREAMED, Transitions, checked_columns
+from torch_ope.data.recording import Recording, assembled
+from torch_ope.data.repairs import Origin, repaired
+from torch_ope.data.repairs.duplicates import without_repeated_episodes
+from torch_ope.data.transitions import COLUMNS, STREAMED, Doubt, Transitions, as_columns, checked_columns
 from torch_ope.errors import InputError, reading
 from torch_ope.limits import Budget, memory
-from torch_ope.observations import Array
+from torch_ope.observations import Array, thinned
 from torch_ope.options.logs import LogOptions
 
 LogLike = Any
@@ -29,11 +30,6 @@ _SIGNATURES = {b"PK\x03\x04": "npz", b"\x89HDF": "HDF5", b"PAR1": "Parquet", b"\
 _SUFFIXES = {".npz": "npz", ".hdf5": "HDF5", ".h5": "HDF5", ".parquet": "Parquet", ".pkl": "pickle"}
 _SUFFIXES |= dict.fromkeys((".csv", ".tsv", ".txt"), "CSV")
 _STARTS_DRAWN = 1024
-
-
-class _Read(NamedTuple):
-    log: Transitions
-    successors: Successors
 
 
 def _format(path: Path) -> str:
@@ -67,74 +63,75 @@ def read_columns(path: Path, options: LogOptions) -> dict[str, Any]:
         return checked_columns(d4rl.by_role(stored, None, str(path)), str(path))
 
 
-class _Reader:
-    def __init__(self, options: LogOptions, env_limit: int | None) -> None:
-        self._options = options
-        self._limit = env_limit if options.time_limit is None else options.time_limit
+def _named(stored: Mapping[str, Any], source: str, kind: str, options: LogOptions) -> Recording:
+    if is_d3rlpy(stored):
+        return read_d3rlpy(stored, source)
+    own, spaces = "torch_ope_format" in stored, d4rl.own_spaces(stored, source)
+    arrays = d4rl.by_role(stored, None if own else options.columns, source)
+    notes = () if own else (f"named arrays in {kind}",)
+    return Recording(arrays, notes, spaces, stored.get("start_observations"), real_successors=own)
 
-    def _rows(self, arrays: dict[str, Any], source: str, notes: tuple[str, ...], **more: Any) -> _Read:
-        if arrays.keys() & {"env", "episode", "step"}:
-            any_gaps = self._options.starts is not None and "next_observations" in arrays
-            arrays, sorting = in_time_order(arrays, source, any_gaps)
-            notes += sorting
-        return _Read(*d4rl.from_arrays(arrays, source, self._limit, notes=notes, **more))
 
-    def _named(self, stored: Mapping[str, Any], source: str, kind: str) -> _Read:
-        if is_d3rlpy(stored):
-            return _Read(read_d3rlpy(stored, source), "stored")
-        own, starts = "torch_ope_format" in stored, "start_observations"
-        more = {
-            "spaces": d4rl.own_spaces(stored, source),
-            starts: stored.get(starts),
-        }
-        arrays = d4rl.by_role(stored, None if own else self._options.columns, source)
-        read = self._rows(arrays, source, () if own else (f"named arrays in {kind}",), **more)
-        return read._replace(successors="real") if own and read.successors == "stored" else read
+def _read_path(path: Path, options: LogOptions) -> tuple[Recording, str]:
+    if (folder := find_minari(path)) is not None:
+        return read_minari(folder), str(folder.parent)
+    if path.is_dir() and (files := npy_files(path)):
+        return _named({file.stem: open_npy(file) for file in files}, str(path), ".npy files", options), str(
+            path
+        )
+    with reading(path, "a log"):
+        kind = _format(path)
+        if kind == "pickle":
+            return replay_buffer.read_buffer(path, options), str(path)
+        if kind in ("CSV", "Parquet"):
+            arrays, notes = _table(kind, path, options)
+            return Recording(arrays, (f"{kind} table", *notes)), str(path)
+        with open_npz(path) if kind == "npz" else open_hdf5(path, streaming.LARGEST_HELD) as stored:
+            found = _named(stored, str(path), kind, options)
+            return replace(
+                found, arrays={k: as_columns({k: v}, str(path))[k] for k, v in found.arrays.items()}
+            ), str(path)
 
-    def _buffer(self, buffer: replay_buffer.Buffer, source: str) -> _Read:
-        log, successors = self._rows(buffer.arrays, source, buffer.notes, spaces=buffer.spaces)
-        if (headless := buffer.arrays.get("headless")) is not None and self._options.starts is None:
-            if headless.all():
-                raise InputError(source, "the buffer has overwritten every episode's start", "Give --starts")
-            log = log.only(
-                ~headless, f"{headless.sum():,} rows were dropped, since their start may be overwritten"
-            )
-        if "timeouts" in buffer.arrays:
-            log = log.noting(doubts=())
-        return _Read(log, "real" if successors == "stored" else successors)
 
-    def _path(self, path: Path) -> _Read:
-        if (folder := find_minari(path)) is not None:
-            return _Read(read_minari(folder).noting(doubts=()), "real")
-        if path.is_dir() and (files := npy_files(path)):
-            with reading(path, "a log", folder=True):
-                return self._named({file.stem: open_npy(file) for file in files}, str(path), ".npy files")
-        with reading(path, "a log"):
-            kind = _format(path)
-            if kind == "pickle":
-                return self._buffer(replay_buffer.read_buffer(path), str(path))
-            if kind in ("CSV", "Parquet"):
-                arrays, notes = _table(kind, path, self._options)
-                return self._rows(arrays, str(path), (f"{kind} table", *notes))
-            with open_npz(path) if kind == "npz" else open_hdf5(path, streaming.LARGEST_HELD) as stored:
-                return self._named(stored, str(path), kind)
+def _read(data: LogLike, options: LogOptions) -> tuple[Recording, str]:
+    if isinstance(data, str | PathLike):
+        return _read_path(Path(data).expanduser(), options)
+    if isinstance(data, Mapping):
+        return _named(data, "arrays", "memory", options), "arrays"
+    if hasattr(data, "columns"):
+        arrays, notes = _table("table", data, options)
+        return Recording(arrays, ("table in memory", *notes)), "table"
+    if hasattr(data, "episode_indices"):
+        return read_minari(data.storage.data_path, data.episode_indices), str(data.storage.data_path.parent)
+    if hasattr(data, "dones") and hasattr(data, "pos"):
+        return replay_buffer.from_buffer(data, "replay buffer", options), "replay buffer"
+    remedy = "Give a path, Transitions, a mapping of arrays, a data frame or a replay buffer"
+    raise InputError("data", f"a value of type {type(data).__name__} is not a log", remedy)
 
-    def __call__(self, data: LogLike) -> _Read:
-        if isinstance(data, str | PathLike):
-            return self._path(Path(data).expanduser())
-        if isinstance(data, Transitions):
-            return _Read(data, "real")
-        if isinstance(data, Mapping):
-            return self._named(data, "arrays", "memory")
-        if hasattr(data, "columns"):
-            arrays, notes = _table("table", data, self._options)
-            return self._rows(arrays, "table", ("table in memory", *notes))
-        if hasattr(data, "episode_indices"):
-            return _Read(read_minari(data.storage.data_path, data.episode_indices).noting(doubts=()), "real")
-        if hasattr(data, "dones") and hasattr(data, "pos"):
-            return self._buffer(replay_buffer.from_buffer(data, "replay buffer"), "replay buffer")
-        remedy = "Give a path, Transitions, a mapping of arrays, a data frame or a replay buffer"
-        raise InputError("data", f"a value of type {type(data).__name__} is not a log", remedy)
+
+def _one_log(data: LogLike, options: LogOptions, environment: Environment | None) -> Transitions:
+    env_limit = None if environment is None else environment.time_limit or 0
+    doubts: tuple[Doubt, ...] = ()
+    if isinstance(data, Transitions):
+        log, origin = data, Origin(real_successors=True)
+    else:
+        recording, source = _read(data, options)
+        limit = env_limit if options.time_limit is None else options.time_limit
+        log, origin = assembled(recording, source, options, limit, getattr(options, "horizon", None))
+        doubts = recording.doubts
+    if log.spaces and log.spaces.env:
+        # Only a recorder that ran the environment knows its id.
+        origin = origin._replace(trusted=True)
+    log = repaired(log, origin, options, env_limit)
+    return log.noting(doubts=(*(log.doubts or ()), *doubts))
+
+
+def _are_equal(log: Transitions, other: Transitions) -> bool:
+    """Short logs can be so by chance."""
+    return len(log) == len(other) >= 100 and all(
+        np.array_equal(thinned(getattr(log, name), most), thinned(getattr(other, name), most))
+        for name, most in {"rewards": len(log), "actions": len(log), **dict.fromkeys(STREAMED, 4096)}.items()
+    )
 
 
 def _joined(logs: list[Transitions]) -> Transitions:
@@ -207,15 +204,15 @@ def read_log(
     entries = list(data) if isinstance(data, list | tuple) else [data]
     if not entries:
         raise InputError("--data", "no log was given", "Name a file")
-    reader, logs = _Reader(options, None if environment is None else environment.time_limit or 0), []
-    for entry in entries:
-        log, successors = reader(entry)
-        if log.doubts is None and log.spaces and log.spaces.env:
-            # Only a recorder that ran the environment knows its id, and then its flags are Gymnasium's own.
-            log = log.noting(doubts=())
-        logs.append(repaired(log, options, environment.time_limit if environment else None, successors))
+    logs = [_one_log(entry, options, environment) for entry in entries]
+    if options.repeats == "auto":
+        logs = [log for i, log in enumerate(logs) if not any(_are_equal(log, other) for other in logs[:i])]
     log = logs[0] if len(logs) == 1 else _joined(logs)
-    return log if options.starts is None else _starts(log, options, environment, seed)
+    if copies := len(entries) - len(logs):
+        log = log.noting(notes=(*log.notes, f"{copies:,} logs were dropped as copies of others"))
+    if options.gives_starts:
+        log = _starts(log, options, environment, seed)
+    return without_repeated_episodes(log) if options.repeats == "auto" else log
 
 
 def load_log(path: LogLike, time_limit: int | None = None, **options: Any) -> Transitions:

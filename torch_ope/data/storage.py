@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from torch_ope.data import d4rl
+from torch_ope.data.arrays import new_hdf5
 from torch_ope.data.minari_log import check_new_dataset, write_minari
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
@@ -19,9 +20,7 @@ def _write_npz(path: Path, arrays: dict[str, Any]) -> None:
 
 
 def _write_hdf5(path: Path, arrays: dict[str, Any]) -> None:
-    import h5py
-
-    with h5py.File(path, "w") as file:
+    with new_hdf5(path) as file:
         file.update(arrays)
 
 
@@ -47,6 +46,9 @@ def save_log(log: Transitions, path: str | PathLike[str]) -> None:
     """Write `log` atomically, as `.npz` or `.hdf5` by the path's suffix, or with none as a Minari dataset."""
     path = Path(path).expanduser()
     check_log_path(path)
+    for doubt in log.doubts or ():
+        # A file would not show that its flags or successors were in doubt.
+        raise InputError(log.source, doubt.cause, doubt.remedy)
     if path.suffix:
         save_arrays(d4rl.to_arrays(log), path)
     else:

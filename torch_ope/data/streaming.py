@@ -89,9 +89,11 @@ def mapped(column: Column, function: Callable[[Array], Array]) -> Column:
 
 def picked(column: Column, rows: Array | slice) -> Column:
     """As indexing, but what is on disk stays there."""
-    if isinstance(rows, slice) and rows == slice(None):
-        return column
-    index = np.arange(len(column))[rows] if isinstance(rows, slice) or rows.dtype == bool else rows
+    if isinstance(rows, slice):
+        if rows == slice(None) or not isinstance(column, Stored):
+            return column if rows == slice(None) else column[rows].copy()
+        rows = np.arange(*rows.indices(len(column)))
+    index = np.flatnonzero(rows) if rows.dtype == bool else rows
     if isinstance(column, Stored):
         return derived([column], len(index), lambda some: column[index[some]])
     return column.take(index, 0)

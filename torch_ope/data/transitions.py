@@ -250,7 +250,7 @@ class Transitions:
 
     @cached_property
     def first_rows(self) -> Array:
-        """The rows that open an episode: those after a flag, or after a row that led elsewhere."""
+        """The rows that open an episode: those after a flag. Out of time order, each chain of rows is one."""
         if self.start_observations is None and not self.ordered:
             raise InputError(
                 self.source,
@@ -258,7 +258,7 @@ class Transitions:
                 "row before, so the start states are unknown",
                 "Put the rows in time order, or give --starts or an array 'start_observations'",
             )
-        return np.flatnonzero(np.concatenate([[True], self.ends[:-1] | self.breaks]))
+        return np.flatnonzero(np.concatenate([[True], self.ends[:-1] | (self.breaks & (not self.ordered))]))
 
     def noting(self, **fields: Any) -> Transitions:
         """As `replace`, for the fields that hold no rows, and so without checking those again."""
@@ -313,7 +313,7 @@ class Transitions:
     @cached_property
     def continues(self) -> Array:
         """Whether the next row is each row's next step, and in the same cluster."""
-        return np.append((np.diff(self.episodes) == 0) & (np.diff(self.clusters) == 0), False)
+        return np.append(~self.ends[:-1] & ~self.breaks & (np.diff(self.clusters) == 0), False)
 
     @cached_property
     def starts(self) -> Array:
@@ -352,7 +352,7 @@ class Transitions:
         }
         if isinstance(spaces.action, Joint):
             changes["actions"] = spaces.action.encode(torch.as_tensor(changes["actions"])).numpy()
-        return replace(self, spaces=spaces, **changes)
+        return replace(self, spaces=spaces, **changes).noting(breaks=self.breaks)
 
     def _in_space(self, name: str, space: ObservationSpace, owner: str) -> Column:
         column = getattr(self, name)

@@ -68,11 +68,6 @@ def _log_lines(log: Transitions, environment: Environment | None) -> Lines:
     if log.ordered:
         yield "episodes", f"{len(log.first_rows):,}, of lengths {_range(np.bincount(log.episodes))}"
         yield "returns", _range(np.bincount(log.episodes, log.rewards))
-        if log.breaks.any():
-            yield (
-                "inferred",
-                f"{log.breaks.sum():,} rows do not follow from the one before, and open an episode",
-            )
     if log.start_observations is not None or log.ordered:
         given = log.start_observations is not None
         yield "start states", f"{len(log.starts):,}, {'as given' if given else 'the first of each episode'}"

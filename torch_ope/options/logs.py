@@ -13,9 +13,11 @@ class LogOptions(Options):
     Args:
         env: A Gymnasium id. It supplies spaces and a time limit where files lack them, and runs any rollouts.
         columns: A table's columns, where their names are not the usual ones: {observations: [x, v], ...}.
-        starts: A file of the states to value from, or "env" to draw them. By default, the episodes' first.
+        starts: A file of the states to value from, "env" to draw them, or "first" for the episodes' first.
         time_limit: Episodes of this many steps were cut, even if marked as terminated. 0: the marks are true.
         autoreset: Whether a vector environment's false row follows each episode. By default it is detected.
+        breaks: What it means where a row does not follow from the one before: resets, or lost rows.
+        repeats: keep to count rows and episodes that look like copies, as a deterministic task's may.
         actions: scaled if they are stored in [-1, 1], clip if before clipping, or as-is.
         observations: as-is to use them even if they look normalised or shuffled.
     """
@@ -25,6 +27,8 @@ class LogOptions(Options):
     starts: Any = None
     time_limit: int | None = None
     autoreset: bool | None = None
+    breaks: str = "auto"
+    repeats: str = "auto"
     actions: str = "auto"
     observations: str = "auto"
 
@@ -32,5 +36,17 @@ class LogOptions(Options):
         super().__post_init__()
         check_number("time_limit", self.time_limit, 0, whole=True)
         check_flag("autoreset", self.autoreset)
+        check_choice("breaks", self.breaks, ("auto", "resets", "lost"))
+        check_choice("repeats", self.repeats, ("auto", "keep"))
         check_choice("actions", self.actions, ("auto", "scaled", "clip", "as-is"))
         check_choice("observations", self.observations, ("auto", "as-is"))
+
+    def sets(self, name: str) -> bool:
+        """Whether the user has given that option a value."""
+        value = getattr(self, name)
+        return value != "auto" if isinstance(value, str) else value is not None
+
+    @property
+    def gives_starts(self) -> bool:
+        """Whether the start states come from outside the log."""
+        return self.starts != "first" if isinstance(self.starts, str) else self.starts is not None

@@ -2,7 +2,10 @@
 
 import json
 import pickle
+import subprocess
+import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium
@@ -26,7 +29,7 @@ from torch_ope import InputError, evaluate, load_log, save_log
 from torch_ope.cli.main import main
 from torch_ope.data.d4rl import to_arrays
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 LOG = torch_ope.collect("Pendulum-v1", constant(0.0), 900, epsilon=1.0)
 
 
@@ -112,6 +115,25 @@ def test_d3rlpy():
     )
 
 
+def test_d3rlpy_before_1_1_has_its_rewards_one_row_late(tmp_path):
+    log = load_log(TESTS / "stored/log_1.npz")
+    episodes = np.split(np.arange(len(log)), log.first_rows[1:])
+    late = {
+        "observations": [np.append(log.observations[e], log.next_observations[e[-1:]], 0) for e in episodes],
+        "actions": [np.append(log.actions[e], log.actions[:1], 0) for e in episodes],
+        "rewards": [np.append(0, log.rewards[e]) for e in episodes],
+        "terminals": [np.append(0, log.terminated[e]) for e in episodes],
+        "episode_terminals": [np.append(0 * e, 1) for e in episodes],
+    }
+    with h5py.File(tmp_path / "1.0.h5", "w") as file:
+        file.update({name: np.concatenate(parts) for name, parts in late.items()}, discrete_action=True)
+    assert_same_log(load_log(tmp_path / "1.0.h5"), log)
+    with h5py.File(tmp_path / "1.1.h5", "w") as file:
+        file.update({name: to_arrays(log)[name] for name in list(late)[:4]}, episode_terminals=log.ends)
+        file.update(discrete_action=True, version="1.0")
+    assert_same_log(load_log(tmp_path / "1.1.h5"), log, dropped=True)
+
+
 def filled(log, size, **options):
     buffer, half = (
         ReplayBuffer(size, log.spaces.observation, log.spaces.action, **options),
@@ -129,6 +151,34 @@ def test_a_replay_buffer_with_its_actions_scaled_back(tmp_path):
     save_to_pkl(tmp_path / "buffer.pkl", buffer := filled(LOG, 5000))
     for data in (buffer, tmp_path / "buffer.pkl"):
         assert_same_log(load_log(data), LOG)
+
+
+@pytest.mark.parametrize("bound", [2.0, 0.4])
+@pytest.mark.parametrize("scaled", [True, False])
+def test_a_buffers_actions_show_their_units(bound, scaled):
+    spaces = replace(LOG.spaces, action=gymnasium.spaces.Box(-bound, bound, (1,)))
+    log = replace(LOG, actions=LOG.actions * bound / 2, spaces=spaces)
+    buffer = filled(log, 1000)
+    buffer.actions *= 1 if scaled else bound
+    assert_same_log(found := load_log(buffer), log)
+    assert not found.doubts
+
+
+def test_a_buffer_that_was_never_told_of_timeouts_keeps_its_start_states():
+    buffer = filled(LOG, 1000)
+    buffer.dones[:] = buffer.timeouts[:] = 0
+    np.testing.assert_array_equal(load_log(buffer).starts, LOG.starts)
+
+
+def test_a_buffer_whose_actions_fit_both_units_is_asked_about():
+    buffer = filled(log := replace(LOG, actions=LOG.actions / 4), 1000)
+    job = {"policies": constant(0.2), "features": lambda s: s, "gamma": 0.9}
+    for data in (buffer, load_log(buffer)):
+        with pytest.raises(InputError, match=r"--actions scaled.*--actions as-is"):
+            evaluate(data, **job)
+        assert evaluate(data, actions="scaled", **job)[0].value == pytest.approx(
+            evaluate(log, **job)[0].value, rel=1e-4
+        )
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -247,6 +297,43 @@ def test_a_pickle_is_never_run(tmp_path):
     with pytest.raises(InputError, match="no Stable-Baselines3 replay buffer"):
         load_log(tmp_path / "log.pkl")
     assert not (tmp_path / "marker").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\x80\x02Nr\x00\x00\x00\x08.", "memo slot 134,217,728"),
+        (b"\x80\x02})" + b"\x85" * 10**6 + b"Ns.", "nests tuples 101 deep"),
+        (b"\x80\x02})" + b"2\x86" * 60 + b"Ns.", "values in all"),
+        (b"\x80\x02})" + b"q\x000h\x00Nb\x85" * 10**4 + b"Ns.", "nests tuples 101 deep"),
+    ],
+    ids=["memo", "deep", "doubling", "through the memo"],
+)
+def test_a_pickle_that_would_exhaust_the_unpickler_is_refused(content, message, tmp_path):
+    (tmp_path / "log.pkl").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        load_log(tmp_path / "log.pkl")
+
+
+_FULL_DISK = """
+import resource, sys, torch_ope, minari.dataset.minari_storage
+log = torch_ope.load_log(sys.argv[1])
+resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+for name in ("log.npz", "log.hdf5", "log-v0"):
+    try:
+        torch_ope.save_log(log, f"{sys.argv[2]}/{name}")
+    except torch_ope.InputError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no limit on a file's size")
+def test_a_full_disk_is_one_clean_error_in_each_format(cartpole_log, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", _FULL_DISK, cartpole_log, tmp_path], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr, done.stdout.count("cannot be written")) == (0, "", 3)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 import torch_ope
 from torch_ope import InputError, Transitions, evaluate, load_log
 from torch_ope.data.d4rl import to_arrays
-from torch_ope.data.episodes import Episode, from_episodes
 
 LOG = torch_ope.collect("Pendulum-v1", constant(0.0), 3000, epsilon=1.0)
 ARRAYS = dict(list(to_arrays(LOG).items())[:6])
@@ -155,11 +154,6 @@ def test_a_time_limit_that_is_settled_later_leaves_no_false_successor():
         without(ARRAYS, "next_observations", "terminals", "timeouts") | {"dones": LOG.truncated}
     )
     assert_same_log(load_log(loaded, time_limit=200), LOG, dropped=True)
-    episodes = (
-        Episode(*(x[at : at + 200] for x in (LOG.observations, LOG.actions, LOG.rewards, LOG.truncated)))
-        for at in LOG.first_rows
-    )
-    assert_same_log(load_log(from_episodes(episodes, None, "log", ""), time_limit=200), LOG, dropped=True)
 
 
 def test_a_real_termination_at_the_limit_stands_where_timeouts_are_not_marked():

@@ -116,6 +116,17 @@ def test_episode_and_step_columns_restore_any_order(order, successors, labels):
         assert len(found.starts) == 4
 
 
+@pytest.mark.parametrize("successors", [True, False])
+def test_a_missing_step_opens_no_episode(successors):
+    table = numbered().iloc[np.r_[:7, 8:13, 12:20]]
+    found = load_log(table if successors else table.drop(columns=table.filter(like="next_")))
+    np.testing.assert_array_equal(found.starts, LOG.starts)
+    rows = [np.flatnonzero(LOG.rewards == reward).item() for reward in found.rewards]
+    assert rows == [row for row in range(20) if row not in ((7,) if successors else (6, 7, 14, 19))]
+    going_on = ~found.terminated
+    np.testing.assert_array_equal(found.next_observations[going_on], LOG.next_observations[rows][going_on])
+
+
 def test_done_beside_either_flag():
     for kept in ("terminated", "truncated"):
         assert_same_log(
@@ -143,7 +154,6 @@ def with_cell(column, text):
         (frame().drop(columns="next_obs_3"), "next_observations"),
         (frame().drop(columns="terminated"), "lacks terminals"),
         (frame().iloc[:0], "no rows"),
-        (numbered().drop(index=7), "from step 1 to step 3.*--starts"),
         (pandas.DataFrame({"x": [1], "y": [2]}), "none of its columns is known"),
     ],
 )
