@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock
+
 from torch_ope.errors import InputError
 
 
@@ -27,6 +29,21 @@ def check_folder(folder: Path) -> None:
         raise InputError(existing, "this is a file, where a folder is needed", "Choose another --out")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(existing, "no permission to write here", "Choose another --out")
+
+
+def check_free(path: Path, overwrite: bool, cause: str = "it exists already") -> None:
+    """Refuse to replace the file `path`, unless that was asked for."""
+    if not overwrite and path.is_file():
+        raise InputError(path, cause, "Choose another name, or pass --overwrite to replace it")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make `folder`, and wait for any other process that is in such a block. A killed one holds no lock."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".torch_ope.lock"):
+            yield
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch_ope.errors import InputError, summary
 from torch_ope.linear.kernels import Fused, is_bare, quick_layers
 from torch_ope.observations import NOW, Observations, each, nested, parts
+from torch_ope.threads import on_idle_cores
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -67,7 +68,12 @@ def usual_precision() -> Iterator[None]:
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
-        with _whole_float32(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        with (
+            _whole_float32(),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+            on_idle_cores(),
+        ):
             yield
     finally:
         torch.set_default_dtype(dtype)

@@ -52,7 +52,8 @@ def distributed(device: str | None = None) -> Iterator[None]:
             torch.cuda.set_device(local)
         with _talking():
             dist.init_process_group("nccl" if on_gpu else "gloo")
-    token = _DEVICE.set(torch.device("cuda" if dist.get_backend() == "nccl" else "cpu"))
+    # A group that was opened with no backend has one for each device, or for the GPU alone.
+    token = _DEVICE.set(torch.device("cpu" if "cpu:" in dist.get_backend_config() else "cuda"))
     try:
         yield
     finally:

@@ -140,3 +140,24 @@ def test_a_config_may_name_one_run_without_a_list(checkpoint, tmp_path):
     (tmp_path / "job.yaml").write_text(f"env: CartPole-v1\npolicies: {checkpoint}\nsteps: 50\n")
     assert run("collect", "--config", tmp_path / "job.yaml", "--out", tmp_path / "log.npz") == 0
     assert len(torch_ope.load_log(tmp_path / "log.npz")) == 50
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ("collect --env CartPole-v1 --policies RUN --steps 50 --out FILE", "log.npz"),
+        ("inspect LOG --states FILE", "states.npz"),
+        ("evaluate --data LOG --policies RUN --features observations --out OUT", "results.json"),
+        ("compare --data LOG --policies RUN --features observations --out OUT", "comparison.csv"),
+        ("train --data LOG --policies RUN --out OUT", "features.safetensors"),
+    ],
+)
+def test_a_file_is_replaced_only_when_asked(
+    words, name, cartpole_log, checkpoint, tmp_path, capsys, brief_training
+):
+    places = {"LOG": cartpole_log, "RUN": checkpoint, "OUT": tmp_path, "FILE": tmp_path / name}
+    command = [str(places.get(word, word)) for word in words.split()]
+    (tmp_path / name).write_bytes(b"theirs")
+    assert main(command) == 2 and "--overwrite" in capsys.readouterr().err
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"theirs"]
+    assert main([*command, "--overwrite"]) == 0 and (tmp_path / name).read_bytes() != b"theirs"

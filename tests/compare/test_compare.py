@@ -16,6 +16,7 @@ import torch_ope
 from torch_ope import InputError
 from torch_ope.cli.main import main
 from torch_ope.engine.pipeline import Pipeline
+from torch_ope.engine.recommendation import VOTERS, mean_ranks
 from torch_ope.jobs.job import Job
 from torch_ope.linear.selection import tournament_losses
 
@@ -172,3 +173,13 @@ def test_the_command_takes_true_values_in_each_form(cartpole_log, checkpoint, tm
         assert main(["compare", *job, "--truths", "true.yaml"]) == 2
     assert main(["compare", *job, "--truths", "rolled/results.json", "--horizon", "9"]) == 2
     assert "Use the same --gamma" in capsys.readouterr().err
+
+
+def test_an_ok_candidate_ranks_above_a_weak_one_with_better_measures():
+    def rows(trust, measure):
+        return [
+            {"trust": trust, "value": None if trust == "unsupported" else 1.0}
+            | dict.fromkeys(VOTERS, measure)
+        ]
+
+    assert mean_ranks([rows("weak", 1), rows("ok", 3), rows("unsupported", 0), rows("ok", 2)]) == [3, 2, 4, 1]

@@ -71,6 +71,15 @@ def test_a_restart_adds_only_the_new_points(cartpole_log, tmp_path):
     assert len(watched(cartpole_log, tmp_path, gamma=0.9)) == 4 and steps(tmp_path) == [4096, 6144, 10240]
 
 
+def test_a_late_checkpoint_leaves_the_points_in_the_order_of_their_steps(cartpole_log, tmp_path):
+    copied(tmp_path / "run", 2048, 6144, 8192)
+    watched(cartpole_log, tmp_path)
+    first = min((tmp_path / "out").glob("*tfevents*"))
+    copied(tmp_path / "run", 4096)
+    watched(cartpole_log, tmp_path)
+    assert steps(tmp_path) == [2048, 4096, 6144, 8192] and first.exists()
+
+
 def test_it_starts_afresh_if_its_results_were_replaced(cartpole_log, tmp_path):
     copied(tmp_path / "run", 2048, 4096)
     first = watched(cartpole_log, tmp_path)

@@ -108,3 +108,14 @@ sys.exit(main([*words, "--features", "agent", "--device", "cpu"]))
     (status, errors), (other, _) = by_hand(script, tmp_path)
     assert status == 2 and other != 0 and message in errors and "Traceback" not in errors
     assert not (tmp_path / "out").exists()
+
+
+def test_a_group_that_was_opened_with_no_backend_serves(tmp_path):
+    script = """
+import torch, torch_ope
+from torch_ope import ranks
+torch.distributed.init_process_group()
+with torch_ope.distributed():
+    assert ranks.largest(ranks.rank()) == 1
+"""
+    assert [status for status, _ in by_hand(script, tmp_path)] == [0, 0]

@@ -4,8 +4,9 @@ import html
 import io
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -15,13 +16,14 @@ from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar import layout_pb2
+from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import torch_ope
 from torch_ope import InputError, load_results, save_results
 from torch_ope.data.transitions import COLUMNS
 from torch_ope.demo import RUN
-from torch_ope.report import plots, tensorboard
+from torch_ope.report import curves, plots, tensorboard
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -154,3 +156,49 @@ def test_the_plot_shows_each_estimate_and_truth(results, as_run, tmp_path):
     save_results(results, tmp_path)
     assert imread(tmp_path / "estimates.png").shape[1] == 1100
     assert (tmp_path / "estimates.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.parametrize("name", ["results.json", "estimates.png"])
+def test_another_programs_file_is_replaced_only_when_asked(name, results, tmp_path):
+    (tmp_path / name).write_text('{"format": 1, "accuracy": 0.9}')
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=f"{name}: it exists already.*--overwrite"):
+        save_results(results, tmp_path)
+    assert contents(tmp_path) == before
+    save_results(results, tmp_path, overwrite=True)
+    save_results(results, tmp_path)
+    assert load_results(tmp_path) == results
+
+
+def test_a_killed_save_leaves_no_events_to_the_next(results, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("shutil.rmtree", lambda *_, **__: None)
+        patch.setattr(Path, "replace", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        save_results(results, tmp_path)
+    tensorboard.write_events(results, tmp_path / ".partial-x7")
+    assert len(list(tmp_path.rglob("*tfevents*"))) == 2
+    save_results(results, tmp_path)
+    assert [file.parent for file in tmp_path.rglob("*tfevents*")] == [tmp_path]
+
+
+def test_two_saves_at_once_leave_one_whole_set(results, tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        both = [replace(results, policies=results.policies[:n], covariance=None) for n in (1, 2)]
+        list(pool.map(save_results, both, [tmp_path] * 2))
+    assert len(points(tmp_path, "ope/value")) == len(load_results(tmp_path))
+    assert len(list(tmp_path.rglob("*tfevents*"))) == 1
+
+
+def test_saving_your_own_network_as_features_is_refused(tmp_path):
+    with pytest.raises(InputError, match="what train returns, and not a Linear"):
+        torch_ope.save_features(nn.Linear(2, 2), tmp_path / "mine.safetensors")
+
+
+def test_runs_on_two_windows_drives_each_get_a_curve(results, monkeypatch):
+    monkeypatch.setattr(curves, "Path", PureWindowsPath)
+
+    def names(*runs):
+        policies = tuple(replace(results[0], run=run) for run in runs)
+        return list(curves.curves_of(replace(results, policies=policies)))
+
+    assert names(r"C:\runs\ppo", r"D:\runs\ppo") == ["C_runs_ppo", "D_runs_ppo"]

@@ -183,5 +183,7 @@ def build_parser() -> ArgumentParser:
     named = {"demo": demo, "inspect": inspect, "collect": collect}
     named |= {"train": train, "evaluate": _evaluate_command(), "compare": _compare_command(), "check": check}
     for name, command in named.items():
+        if command is not check:
+            _add_switch(command, "--overwrite", "Replace an existing log, or another program's files.")
         commands.add_subcommand(name, command, help=command.description)
     return parser

@@ -11,10 +11,18 @@ _STEPS = 80_000
 _ROLLOUTS = 200
 
 
-def run_demo(out: str, **options: Any) -> Results:
+def run_demo(out: str, overwrite: bool = False, **options: Any) -> Results:
     """Leave `demo_log.npz`, `results.json` and TensorBoard events in `out`."""
     log = Path(out) / "demo_log.npz"
-    collect(ENV, RUN, _STEPS, stochastic=True, out=log, progress=True, **options)
+    collect(ENV, RUN, _STEPS, stochastic=True, out=log, overwrite=True, progress=True, **options)
     return evaluate(
-        log, RUN, stochastic=True, effort="fast", rollouts=_ROLLOUTS, out=out, progress=True, **options
+        log,
+        RUN,
+        stochastic=True,
+        effort="fast",
+        rollouts=_ROLLOUTS,
+        out=out,
+        overwrite=overwrite,
+        progress=True,
+        **options,
     )

@@ -13,6 +13,7 @@ from torch_ope.linear.selection import bellman_regrets, tournament_losses
 
 # Each of these alone picks badly on some task, but seldom on the same one.
 VOTERS = ("half_width", "pairwise", "tournament", "incompleteness")
+_TRUST = ("ok", "weak", "unsupported")
 
 
 def contested(trials: list[Trial], held_out: list[dict[int, Tensor]]) -> list[Trial]:
@@ -40,8 +41,8 @@ def contested(trials: list[Trial], held_out: list[dict[int, Tensor]]) -> list[Tr
 def mean_ranks(candidates: list[list[Row]], measures: Sequence[str] = VOTERS) -> list[float]:
     """Each candidate's rank by each of `measures`, averaged over those and its rows. The best possible is 1.
 
-    All have the same policies and seeds, in one order. An unsupported estimate, as one that diverged is,
-    ranks last whatever else it shows.
+    All have the same policies and seeds, in one order. The verdict comes first: an `ok` estimate ranks above
+    a `weak` one, and that above one with no value, whatever else they show.
     """
     table = np.array(
         [
@@ -50,7 +51,9 @@ def mean_ranks(candidates: list[list[Row]], measures: Sequence[str] = VOTERS) ->
         ],
         float,
     )
-    return rankdata(np.where(np.isnan(table), np.inf, table), axis=0).mean((1, 2)).tolist()
+    doubts = np.array([[_TRUST.index(row["trust"]) for row in rows] for rows in candidates])
+    ranks = rankdata(np.where(np.isnan(table), np.inf, table), axis=0)
+    return rankdata(ranks + len(candidates) * doubts[..., None], axis=0).mean((1, 2)).tolist()
 
 
 def candidates(trials: list[Trial]) -> list[Candidate]:

@@ -30,7 +30,7 @@ from torch_ope.training.loop import Learner, Record, copied, run_loop
 from torch_ope.training.stepping import own_stream
 from torch_ope.tuning import RECIPES
 
-_FEWEST_ROWS = 100
+FEWEST_ROWS = 100
 # Each head costs a forward pass a round. The closed form serves the policies between them as well.
 _MOST_HEADS = 16
 
@@ -40,9 +40,9 @@ def _check(log: Transitions, options: TrainOptions) -> None:
         if name not in OBJECTIVES:
             remedy = f"Use {', '.join(OBJECTIVES)}, or several joined by +"
             raise InputError("--objective", f"'{name}' is not an objective", remedy)
-    if len(log) < _FEWEST_ROWS:
+    if len(log) < FEWEST_ROWS:
         cause = f"its {len(log)} transitions are too few to train on"
-        raise InputError(log.source, cause, f"Log at least {_FEWEST_ROWS}, or use --features agent")
+        raise InputError(log.source, cause, f"Log at least {FEWEST_ROWS}, or use --features agent")
 
 
 def _fingerprint(experience: Experience, networks: Networks, settings: object) -> str:

@@ -83,6 +83,9 @@ class LearnedFeatures:
 
 def save_features(features: LearnedFeatures, path: str | PathLike[str]) -> None:
     """Write a safetensors file atomically, with the config in its metadata."""
+    if not isinstance(features, LearnedFeatures):
+        cause = f"it saves what train returns, and not a {type(features).__name__}"
+        raise InputError("save_features", cause, "Save your own network with torch, and pass it as features")
     shape = features.architecture
     config = {
         "format": FORMAT,

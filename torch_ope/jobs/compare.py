@@ -16,12 +16,13 @@ from torch_ope.engine.recommendation import candidates, contested
 from torch_ope.errors import InputError
 from torch_ope.features.representation import FeaturesLike, Representation
 from torch_ope.jobs.job import Inputs, Job
+from torch_ope.jobs.table_support import is_small_table
 from torch_ope.jobs.trials import Bench, shown_rows
 from torch_ope.jobs.truths import TruthsLike, given_truths
 from torch_ope.modules import usual_precision
 from torch_ope.options.jobs import EvaluateOptions, SweepOptions
 from torch_ope.policies.loading import PolicyLike, distinct
-from torch_ope.report.comparison_files import Projection, save_comparison
+from torch_ope.report.comparison_files import Projection, check_comparison_folder, save_comparison
 from torch_ope.report.progress import progress_bars
 from torch_ope.results import Truth
 
@@ -52,7 +53,7 @@ def _representations(
     if features is not None:
         found = checked(_named(job, features))
     else:
-        found = checked(job.resolve("learned", *["onehot"] * job.is_small_table))
+        found = checked(job.resolve("learned", *["onehot"] * is_small_table(job.log, job.spaces)))
         plain = replace(job, settings=replace(job.settings, objective="td", encoder=None, finetune=False))
         for name in _USUAL[1:]:
             with suppress(InputError):
@@ -81,6 +82,7 @@ def compare(
     seeds: Iterable[int] | None = None,
     truths: TruthsLike | None = None,
     out: str | PathLike[str] | None = None,
+    overwrite: bool = False,
     progress: bool = False,
     **options: Any,
 ) -> Comparison:
@@ -96,6 +98,8 @@ def compare(
     if truths is not None and settings.rollouts:
         raise InputError("--truths", "--rollouts would give other true values", "Give one of the two")
     inputs = Inputs(data, settings, out)
+    if inputs.folder is not None:
+        check_comparison_folder(inputs.folder, overwrite)
     job, folder = inputs.job(inputs.load(policies)), inputs.folder
     pipeline, rows = job.pipeline(settings), len(job.log)
     if max(sweep.sizes, default=0) > rows:

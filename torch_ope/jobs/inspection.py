@@ -16,6 +16,7 @@ from torch_ope.data.sources import read_log
 from torch_ope.data.storage import check_log_path, save_arrays
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
+from torch_ope.files import check_free
 from torch_ope.modules import usual_precision
 from torch_ope.observations import Array
 from torch_ope.observations import fields as parts_of
@@ -124,7 +125,9 @@ def _write_states(logs: list[Transitions], path: Path) -> int:
 
 
 @usual_precision()
-def inspect(paths: Any, *, states: str | PathLike[str] | None = None, **options: Any) -> list[Summary]:
+def inspect(
+    paths: Any, *, states: str | PathLike[str] | None = None, overwrite: bool = False, **options: Any
+) -> list[Summary]:
     """One summary for each log and each checkpoint. `options` are those of `LogOptions` and `CommonOptions`.
 
     `states` is a file for the logs' distinct states, from which to make a table of a policy's actions.
@@ -144,6 +147,7 @@ def inspect(paths: Any, *, states: str | PathLike[str] | None = None, **options:
                 "--states", "it needs a log, and a file of its own", "Give a new .npz or .hdf5 name"
             )
         check_log_path(out)
+        check_free(out, overwrite)
     summaries, logs = [], []
     for entry in entries:
         if _is_policy(entry):

@@ -12,12 +12,13 @@ from torch_ope.data.environment import Environment
 from torch_ope.data.sources import LogLike, read_log
 from torch_ope.data.transitions import Transitions
 from torch_ope.engine.pipeline import Pipeline
-from torch_ope.engine.training import train_features
+from torch_ope.engine.training import FEWEST_ROWS, train_features
 from torch_ope.errors import InputError
 from torch_ope.features.learned import FILE_NAME, LearnedFeatures, load_features, save_features
-from torch_ope.features.one_hot import logged_pairs
 from torch_ope.features.representation import Part, Representation, parse
 from torch_ope.files import check_folder
+from torch_ope.jobs.table_support import is_small_table, table_covers
+from torch_ope.linear.horizon import Horizon
 from torch_ope.modules import choose_device, seeded
 from torch_ope.options.jobs import EvaluateOptions, TrainOptions
 from torch_ope.policies.agreement import conform
@@ -27,8 +28,6 @@ from torch_ope.progress import Stage
 from torch_ope.report.training_curves import training_curves
 from torch_ope.spaces import Spaces
 
-# Up to this many logged pairs, an exact table is quicker than training.
-_LARGEST_TABLE = 4096
 _LEARNED = Part("learned")
 
 
@@ -48,17 +47,15 @@ class Job:
         options = {key: getattr(self.settings, key) for key in ("normalizer", "factory", "allow_code")}
         return (named or load_policies(name or "", self.device, **options))[-1]
 
-    @property
-    def is_small_table(self) -> bool:
-        pairs = logged_pairs(self.log, self.spaces, torch.device("cpu"))
-        return pairs is not None and len(pairs) <= _LARGEST_TABLE
-
     def resolve(self, *settings: object) -> list[Representation]:
         """What each `features` setting means for this job. Their learned parts are still to be trained."""
         trains = self.settings.encoder is not None or self.settings.objective != TrainOptions.objective
 
         def automatic() -> str:
-            return "onehot" if not trains and self.is_small_table else "learned"
+            span = Horizon.of(self.settings.horizon, self.settings.gamma)
+            tabular = not trains and is_small_table(self.log, self.spaces)
+            covered = tabular and table_covers(self.log, self.spaces, self.targets, span, self.device)
+            return "onehot" if covered or (tabular and len(self.log) < FEWEST_ROWS) else "learned"
 
         with seeded(self.settings.seed, self.device):
             found = [parse(automatic() if one in (None, "auto") else one, self._lender) for one in settings]

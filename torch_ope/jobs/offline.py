@@ -10,8 +10,10 @@ from torch_ope.data.sources import LogLike
 from torch_ope.data.storage import check_log_path, save_log
 from torch_ope.data.transitions import Transitions
 from torch_ope.engine import simulation
-from torch_ope.features.learned import LearnedFeatures
+from torch_ope.errors import InputError
+from torch_ope.features.learned import FILE_NAME, LearnedFeatures, load_features
 from torch_ope.features.representation import FeaturesLike
+from torch_ope.files import check_free
 from torch_ope.jobs.job import Inputs
 from torch_ope.modules import choose_device, seeded, usual_precision
 from torch_ope.options.jobs import CommonOptions, EvaluateOptions, TrainOptions
@@ -21,12 +23,20 @@ from torch_ope.report.progress import progress_bars
 from torch_ope.results import Results
 
 
+def _check_features_file(path: Path, overwrite: bool) -> None:
+    try:
+        load_features(path)
+    except InputError:
+        check_free(path, overwrite, "it exists already, and is not a feature network of torch_ope")
+
+
 @usual_precision()
 def train(
     data: LogLike,
     policies: PolicyLike | Iterable[PolicyLike],
     *,
     out: str | PathLike[str] | None = None,
+    overwrite: bool = False,
     progress: bool = False,
     **options: Any,
 ) -> LearnedFeatures:
@@ -36,6 +46,8 @@ def train(
     interrupt. `options` are those of `TrainOptions`, such as `effort`, `objective` and `horizon`.
     """
     inputs = Inputs(data, TrainOptions(**options), out)
+    if inputs.folder is not None:
+        _check_features_file(inputs.folder / FILE_NAME, overwrite)
     job = inputs.job(inputs.load(policies))
     with progress_bars(progress) as stage:
         return job.train(stage, inputs.folder)
@@ -48,6 +60,7 @@ def evaluate(
     *,
     features: FeaturesLike = "auto",
     out: str | PathLike[str] | None = None,
+    overwrite: bool = False,
     progress: bool = False,
     **options: Any,
 ) -> Results:
@@ -59,6 +72,11 @@ def evaluate(
     """
     settings = EvaluateOptions(**options)
     inputs = Inputs(data, settings, out)
+    if inputs.folder is not None:
+        # It draws, and Matplotlib is slow to import.
+        from torch_ope.report.folder import check_results_folder, save_results
+
+        check_results_folder(inputs.folder, overwrite)
     job, folder = inputs.job(inputs.load(policies)), inputs.folder
     [chosen], pipeline = job.resolve(features), job.pipeline(settings)
     if chosen.needs_training:
@@ -69,10 +87,7 @@ def evaluate(
         estimates = pipeline.estimates(job.targets, chosen, stage, folder and folder / "cache")
     results = pipeline.results(estimates, chosen)
     if folder is not None:
-        # It draws, and Matplotlib is slow to import.
-        from torch_ope.report.folder import save_results
-
-        save_results(results, folder)
+        save_results(results, folder, overwrite=overwrite)
     return results
 
 
@@ -84,6 +99,7 @@ def collect(
     *,
     num_envs: int | None = None,
     out: str | PathLike[str] | None = None,
+    overwrite: bool = False,
     progress: bool = False,
     **options: Any,
 ) -> Transitions:
@@ -98,6 +114,7 @@ def collect(
     device = choose_device(settings.device)
     if out is not None:
         check_log_path(Path(out).expanduser())
+        check_free(Path(out).expanduser(), overwrite)
     environment = Environment(env, num_envs)
     targets = load_policies(policies, device, **settings.policy_defaults)
     with progress_bars(progress) as stage:
@@ -105,5 +122,6 @@ def collect(
             environment, targets, steps, settings.seed, device, stage("Collecting", steps)
         )
     if out is not None:
+        check_free(Path(out).expanduser(), overwrite)
         save_log(log, out)
     return log

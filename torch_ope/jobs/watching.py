@@ -18,8 +18,7 @@ from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.options.validation import check_number
 from torch_ope.policies.arrivals import Arrivals
 from torch_ope.policies.target import Target
-from torch_ope.report import tensorboard
-from torch_ope.report.folder import replacing, write_results
+from torch_ope.report.folder import check_results_folder, update_results
 from torch_ope.report.progress import progress_bars
 from torch_ope.report.results_file import load_results
 from torch_ope.results import Results
@@ -68,16 +67,7 @@ class _Ledger:
         kept = {key: each for key, each in self.estimates.items() if key not in replaced}
         self.estimates = dict(sorted((kept | fresh).items(), key=lambda entry: entry[1].result.step or 0))
         results = self._series.results(list(self.estimates.values()))
-        with replacing(self._folder) as partial:
-            write_results(results, partial)
-        drawn = {kept[key].result.step for key in tensorboard.keep_points(self._folder, kept)}
-        points: dict[int | None, str] = {}
-        for key, each in self.estimates.items():
-            if each.result.step not in drawn:
-                points.setdefault(each.result.step, key)
-        for place, key in enumerate(points.values(), 1):
-            shown = results if place == len(points) else None
-            tensorboard.append_point(self._folder, key, self.estimates[key].result, shown)
+        update_results(results, self._folder)
         for key in replaced:
             self._cache.drop(key)
         for key, each in fresh.items():
@@ -122,6 +112,7 @@ def watch(
     out: str | PathLike[str],
     features: FeaturesLike = "auto",
     idle: float | None = None,
+    overwrite: bool = False,
     progress: bool = False,
     say: Callable[[str], None] = lambda text: print(printable(text), flush=True),
     **options: Any,
@@ -135,6 +126,7 @@ def watch(
     watched = Path(folder).expanduser()
     arrivals, series = Arrivals(watched, say), Series(data, features, EvaluateOptions(**options), out)
     place = Path(out).expanduser()
+    check_results_folder(place, overwrite)
     ledger, last = _Ledger(series, place, watched), time.monotonic()
     if ledger.estimates and ledger.written:
         yield ledger.written

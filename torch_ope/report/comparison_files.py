@@ -18,11 +18,12 @@ from torch_ope.errors import printable
 from torch_ope.observations import Array
 from torch_ope.report import comparison_plots, plots
 from torch_ope.report.curves import safe_name
-from torch_ope.report.folder import replacing
+from torch_ope.report.folder import check_own, replacing
 from torch_ope.results import plain
 
 FORMAT = 1
 _SUFFIX = ".torch_ope_comparison"
+_EVENT_FILES = f"hparams/*/*{_SUFFIX}", f"projector/*{_SUFFIX}", f".partial-*/**/*{_SUFFIX}"
 
 
 class Projection(NamedTuple):
@@ -90,19 +91,19 @@ def _write_projector(projection: Projection, folder: Path) -> None:
             )
 
 
-def _earlier(folder: Path) -> list[Path]:
-    if not (folder / "comparison.json").exists():
-        return []
-    patterns = (*comparison_plots.FILE_NAMES, f"hparams/*/*{_SUFFIX}", f"projector/*{_SUFFIX}")
-    return [
-        file
-        for pattern in (*patterns, "projector/00000/[0-9][0-9][0-9]_*/*.tsv")
-        for file in folder.glob(pattern)
-    ]
+def check_comparison_folder(folder: Path, overwrite: bool) -> None:
+    names = (
+        "comparison.json",
+        "comparison.csv",
+        *comparison_plots.FILE_NAMES,
+        "projector/projector_config.pbtxt",
+    )
+    check_own(folder, names, _EVENT_FILES, overwrite)
 
 
 def save_comparison(comparison: Comparison, folder: Path, projection: Projection) -> None:
-    with replacing(folder, _earlier(folder)) as partial:
+    earlier = *_EVENT_FILES, *comparison_plots.FILE_NAMES, "projector/00000/[0-9][0-9][0-9]_*/*.tsv"
+    with replacing(folder, earlier) as partial:
         _write_tables(comparison, partial)
         for name, figure in comparison_plots.figures(comparison).items():
             plots.save(figure, partial / name)

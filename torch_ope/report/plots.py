@@ -84,7 +84,7 @@ def _marks(axes: Axes, places: Array, policies: Sequence[PolicyResult], colour: 
 def _over_steps(axes: Axes, curves: dict[str, dict[int, PolicyResult]]) -> None:
     for number, (name, points) in enumerate(curves.items()):
         steps, colour = np.array(sorted(points)), COLOURS[number % len(COLOURS)]
-        policies = [points[step] for step in steps]
+        policies = [points[step] for step in sorted(points)]
         values, lower, upper, *_ = _numbers(policies)
         named = label(name, 32) if 1 < len(curves) <= _MOST_LABELS else None
         axes.plot(steps, values, color=colour, lw=1.2, label=named)

@@ -1,8 +1,9 @@
 """Estimates in TensorBoard: curves with a band, diagnostics, verdicts, eigenvalues and occupancy weights."""
 
+import hashlib
 import re
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,21 +11,18 @@ import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from torch_ope.errors import printable
-from torch_ope.files import scratch, writing
 from torch_ope.report import plots
 from torch_ope.report.curves import curves_of
 from torch_ope.results import PolicyResult, Results
 
 SUFFIX = ".torch_ope"
 _CURVES = "curves"
+# This module's own, and no one else's. A killed process may have left some in a temporary folder.
+EVENT_FILES = tuple(
+    f"{place}events.out.tfevents.*{SUFFIX}" for place in ("", f"{_CURVES}/*/", ".partial-*/**/")
+)
 _LAYOUT = {"ope": {"value with its interval": ["Margin", ["ope/value", "ope/lower", "ope/upper"]]}}
 _BINS = 30
-
-
-def event_files(folder: Path) -> list[Path]:
-    """The event files that this module left in `folder`, and no one else's."""
-    pattern = f"events.out.tfevents.*{SUFFIX}"
-    return [*folder.glob(pattern), *folder.glob(f"{_CURVES}/*/{pattern}")]
 
 
 def add_band(writer: SummaryWriter) -> None:
@@ -87,27 +85,31 @@ def write_events(results: Results, folder: Path) -> None:
             add_overview(writer, [points[step] for step in sorted(points)], results.quantity, max(points))
 
 
-def _key_of(file: Path) -> str:
-    return file.name.removesuffix(SUFFIX).rpartition(".")[2]
+def _point_key(policy: PolicyResult) -> str:
+    return hashlib.sha256(
+        repr((policy.step, policy.name, policy.value, policy.interval)).encode()
+    ).hexdigest()[:16]
 
 
-def keep_points(folder: Path, keys: Collection[str]) -> set[str]:
-    """Remove this module's event files, but for those of `append_point` under `keys`. Gives those found."""
-    with writing(folder):
-        for file in event_files(folder):
-            if _key_of(file) not in keys:
-                file.unlink()
-    return set(map(_key_of, event_files(folder)))
+def extend_curve(results: Results, folder: Path, partial: Path) -> None:
+    """Write into `partial` the points that `folder` lacks, as a whole file each, and remove its wrong ones.
 
-
-def append_point(folder: Path, key: str, policy: PolicyResult, shown: Results | None) -> None:
-    """Add one point as a whole file of its own, so that no interrupt can leave it in part or twice."""
-    with scratch(folder) as partial:
-        with SummaryWriter(str(partial)) as writer:
+    TensorBoard reads files in the order of their names, and drops the points at or after each step that it
+    meets. So the points after a late one are written again.
+    """
+    points = sorted({policy.step or 0: policy for policy in reversed(results.policies)}.items())
+    files = sorted((file for pattern in EVENT_FILES for file in folder.glob(pattern)), key=lambda f: f.name)
+    pairs = zip(files, points, strict=False)
+    right = [file.parent == folder and _point_key(policy) in file.name for file, (_, policy) in pairs]
+    kept = [*right, False].index(False)
+    for file in files[kept:]:
+        file.unlink()
+    now = time.time()
+    for place, (step, policy) in enumerate(points[kept:], kept + 1):
+        with SummaryWriter(str(partial / "point"), filename_suffix=SUFFIX) as writer:
             add_band(writer)
-            add_point(writer, policy, policy.step or 0)
-            if shown:
-                add_overview(writer, shown.policies, shown.quantity, policy.step or 0)
-        # TensorBoard reads files in the order of their names, which begin with the time.
-        name = f"events.out.tfevents.{time.time():.6f}.{key}{SUFFIX}"
-        next(partial.iterdir()).replace(folder / name)
+            add_point(writer, policy, step)
+            if place == len(points):
+                add_overview(writer, results.policies, results.quantity, step)
+        name = f"events.out.tfevents.{now:.6f}.{place:06}.{_point_key(policy)}{SUFFIX}"
+        next((partial / "point").iterdir()).replace(partial / name)

@@ -181,11 +181,12 @@ def print_comparison(comparison: Comparison, console: Console | None = None) -> 
     page.table([_candidate_cells(page, candidate) for candidate in comparison.candidates])
     if (best := comparison.recommended) is None:
         page.say(
-            "None is recommended, since none values any policy. Log data closer to the policies.", "bold"
+            "None is recommended, since none values any policy. Run evaluate to see what the log lacks.",
+            "bold",
         )
     else:
         page.say(
-            "The score is a mean rank by the interval's width and three held-out checks. Lower is better.",
+            "Score: the mean rank by verdict, then width and three held-out checks. Lower is better.",
             "dim",
         )
         ridge = "" if best.ridge is None else f" --ridge {best.ridge:g}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from torch_ope.files import writing
+from torch_ope.files import locked, writing
 from torch_ope.training.loop import Record
 
 _SUFFIX = ".torch_ope_training"
@@ -23,9 +23,12 @@ def training_curves(folder: Path | None) -> Iterator[Record]:
                 return
             with writing(place := folder / "training"):
                 if not writers:
-                    for stale in place.glob(f"events.out.tfevents.*{_SUFFIX}"):
-                        stale.unlink()
-                    writers.append(stack.enter_context(SummaryWriter(str(place), filename_suffix=_SUFFIX)))
+                    with locked(place):
+                        for stale in place.glob(f"events.out.tfevents.*{_SUFFIX}"):
+                            stale.unlink()
+                        writers.append(
+                            stack.enter_context(SummaryWriter(str(place), filename_suffix=_SUFFIX))
+                        )
                 for tag, value in figures.items():
                     writers[0].add_scalar(tag, value, step)
                 writers[0].flush()
