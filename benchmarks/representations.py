@@ -11,8 +11,8 @@ from tasks import DISCOUNTED, Places, begin, parser_for, remembered
 from trials import keyed
 
 import torch_ope
-from torch_ope.engine.comparison import MEASURES, Row
-from torch_ope.engine.recommendation import VOTERS, mean_ranks
+from torch_ope.comparison.recommendation import CRITERIA, mean_ranks
+from torch_ope.comparison.results import MEASURES, Row
 
 TRAINED = ("learned", "learned:bellman", "learned:bcrl")
 OF_AGENTS = ("agent", "actor", "untrained", "pca:16:agent", "agent+fourier")
@@ -68,7 +68,7 @@ def main() -> None:
 
     groups = list(product({"all": 0, "fixed": len(TRAINED)}.items(), seeds))
     show("pick's error / least", [f"{name}, {seed}" for (name, _), seed in groups])
-    for name, measures in ({"recommended": VOTERS} | {voter: (voter,) for voter in VOTERS}).items():
+    for name, measures in ({"recommended": CRITERIA} | {voter: (voter,) for voter in CRITERIA}).items():
         excess = (
             [s.excess(measures, first) for s in studies if s.seed == seed] for (_, first), seed in groups
         )

@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:
+    from torch_ope.comparison.files import load_comparison as load_comparison
+    from torch_ope.comparison.results import Comparison as Comparison
+    from torch_ope.comparison.sweep import compare as compare
+    from torch_ope.comparison.table import print_comparison as print_comparison
     from torch_ope.data.sources import load_log as load_log
     from torch_ope.data.storage import save_log as save_log
     from torch_ope.data.transitions import Transitions as Transitions
-    from torch_ope.engine.comparison import Comparison as Comparison
     from torch_ope.errors import InputError as InputError
     from torch_ope.features.learned import LearnedFeatures as LearnedFeatures
     from torch_ope.features.learned import load_features as load_features
@@ -19,7 +22,6 @@ if TYPE_CHECKING:
     from torch_ope.jobs.callback import EstimateCallback as EstimateCallback
     from torch_ope.jobs.checks import check_features as check_features
     from torch_ope.jobs.checks import check_policy as check_policy
-    from torch_ope.jobs.compare import compare as compare
     from torch_ope.jobs.inspection import inspect as inspect
     from torch_ope.jobs.monitor import Monitor as Monitor
     from torch_ope.jobs.offline import collect as collect
@@ -43,7 +45,6 @@ if TYPE_CHECKING:
     from torch_ope.report.folder import save_results as save_results
     from torch_ope.report.results_file import load_results as load_results
     from torch_ope.report.terminal import print_check as print_check
-    from torch_ope.report.terminal import print_comparison as print_comparison
     from torch_ope.report.terminal import print_results as print_results
     from torch_ope.results import PolicyResult as PolicyResult
     from torch_ope.results import Results as Results
@@ -53,7 +54,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `torch-ope --help` does not wait for torch.
 _HOMES = {
     "Certificate": "linear.certificate",
-    "Comparison": "engine.comparison",
+    "Comparison": "comparison.results",
     "EstimateCallback": "jobs.callback",
     "FeatureMap": "features.protocol",
     "InputError": "errors",
@@ -73,7 +74,7 @@ _HOMES = {
     "check_features": "jobs.checks",
     "check_policy": "jobs.checks",
     "collect": "jobs.offline",
-    "compare": "jobs.compare",
+    "compare": "comparison.sweep",
     "difference": "uncertainty.decisions",
     "distributed": "ranks",
     "dual_dice": "linear.theory.dual_dice",
@@ -82,12 +83,13 @@ _HOMES = {
     "fitted_q_iteration": "linear.theory.fqi",
     "inhomogeneous_fit": "linear.theory.inhomogeneous",
     "inspect": "jobs.inspection",
+    "load_comparison": "comparison.files",
     "load_features": "features.learned",
     "load_log": "data.sources",
     "load_policies": "policies.loading",
     "load_results": "report.results_file",
     "print_check": "report.terminal",
-    "print_comparison": "report.terminal",
+    "print_comparison": "comparison.table",
     "print_results": "report.terminal",
     "save_features": "features.learned",
     "save_log": "data.storage",

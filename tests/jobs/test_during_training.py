@@ -149,7 +149,7 @@ def test_features_are_trained_when_the_count_doubles(cartpole_log, tmp_path, mon
     for step in (2048, 4096, 6144):
         copied(tmp_path / "run", step)
         results = watched(cartpole_log, tmp_path, features="auto")
-    assert trained == [2048, 4096] and len(list(tmp_path.glob("out/cache/learned-*"))) == 1
+    assert trained == [2048, 4096] and len(list(tmp_path.glob("out/cache/networks/*"))) == 1
     assert results[0].value < results[2].value
 
 

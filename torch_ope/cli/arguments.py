@@ -1,21 +1,35 @@
 """The parser. Flags and YAML keys have the same names."""
 
 import argparse
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any, get_args
 
 import yaml
 from jsonargparse import ArgumentParser, get_loader
 
 from torch_ope import __version__
-from torch_ope.options.jobs import CommonOptions, EvaluateOptions, TrainOptions
+from torch_ope.options.jobs import (
+    CollectOptions,
+    CommonOptions,
+    EvaluateOptions,
+    OutputOptions,
+    SweepOptions,
+    TrainOptions,
+    WatchOptions,
+)
 from torch_ope.options.logs import LogOptions
+from torch_ope.options.signatures import explanations
+from torch_ope.options.validation import Options
 
 DEMO_OUT = "out/demo"
 _FEATURES = (
     "learned, agent, actor, untrained, observations, fourier, polynomial, tiles, onehot, module:factory or a "
     "saved network; also as in agent:LAYER@PATH, learned:bcrl, agent+fourier:64 and pca:16:agent."
 )
-_SWITCHES = ("stochastic", "allow_code")
+# Options that take objects from Python: what their flags take instead, and those that have no flag.
+_FLAG_TYPES: dict[str, Any] = {"starts": str | None}
+_PYTHON_ONLY = ("estimator",)
 
 
 class _Entries(argparse.Action):
@@ -35,6 +49,22 @@ def _command(description: str) -> ArgumentParser:
     return parser
 
 
+def _add_options(
+    parser: ArgumentParser, kind: type[Options], *, skip: Iterable[str] = (), only: str = ""
+) -> None:
+    """A flag for each field of `kind`, with its type, default and explanation."""
+    explained = explanations(kind)
+    for field in fields(kind):
+        if field.name in (*skip, *_PYTHON_ONLY) or (only and field.name not in only.split()):
+            continue
+        form: dict[str, Any] = {"type": _FLAG_TYPES.get(field.name, field.type), "default": field.default}
+        if field.default is False:
+            form |= {"nargs": "?", "const": True}
+        elif field.default == ():
+            form = {"type": get_args(field.type)[0], "nargs": "+"}
+        parser.add_argument(f"--{field.name}", help=explained[field.name].replace("%", "%%"), **form)
+
+
 def _add_policies(parser: ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
         "--policies",
@@ -44,28 +74,6 @@ def _add_policies(parser: ArgumentParser, required: bool = True) -> None:
         metavar="PATH",
         help="Checkpoints, or folders of them. An entry may be '{path: ..., name: ..., epsilon: ...}'.",
     )
-    _add_switch(
-        parser, "--stochastic", "Sample from each policy, instead of taking its deterministic action."
-    )
-    _add_allow_code(parser)
-
-
-def _add_allow_code(parser: ArgumentParser) -> None:
-    _add_switch(
-        parser, "--allow_code", "Load checkpoints in formats that can run code. Only for trusted files."
-    )
-
-
-def _add_log_options(parser: ArgumentParser, options: type[LogOptions], *skip: str) -> None:
-    parser.add_class_arguments(options, as_group=False, skip={"starts", *skip})
-    parser.add_argument(
-        "--starts", type=str, help='A file of the states to value from, or "env" to draw them.'
-    )
-
-
-def _add_switch(parser: ArgumentParser, flag: str, explanation: str) -> None:
-    """A boolean that the bare flag turns on."""
-    parser.add_argument(flag, type=bool, nargs="?", const=True, default=False, help=explanation)
 
 
 def _offline_command(
@@ -81,10 +89,7 @@ def _offline_command(
         help="The log, in one or more parts: Minari, D4RL, d3rlpy, a replay buffer, NumPy, CSV or Parquet.",
     )
     _add_policies(parser, needs_policies)
-    _add_log_options(parser, options, *_SWITCHES, "finetune")
-    _add_switch(
-        parser, "--finetune", "Train a copy of the agent's encoder too, instead of keeping it frozen."
-    )
+    _add_options(parser, options)
     return parser
 
 
@@ -102,7 +107,7 @@ def _evaluate_command() -> ArgumentParser:
         metavar="DIR",
         help="In place of --policies: score each checkpoint as it appears.",
     )
-    parser.add_argument("--idle", type=float | None, help="End the watch after this many seconds with none.")
+    _add_options(parser, WatchOptions)
     return parser
 
 
@@ -110,16 +115,9 @@ def _compare_command() -> ArgumentParser:
     parser = _offline_command(
         "Try many representations, and recommend one from the log alone.", EvaluateOptions
     )
-    lists = {
-        "features": f"{_FEATURES} By default, one of each usual kind.",
-        "dims": "Numbers of features to try. A map with no size of its own is cut by PCA.",
-        "ridges": "Ridges to try, each as a share of the features' mean variance.",
-        "sizes": "Numbers of transitions to try, drawn from the log by the episode.",
-        "seeds": "Seeds to try, for the training, the random features and those draws.",
-    }
-    for name, explanation in lists.items():
-        kind = {"features": str, "ridges": float}.get(name, int)
-        parser.add_argument(f"--{name}", type=kind, nargs="+", help=explanation)
+    explanation = f"{_FEATURES} By default, one of each usual kind."
+    parser.add_argument("--features", type=str, nargs="+", help=explanation)
+    _add_options(parser, SweepOptions)
     parser.add_argument(
         "--truths",
         type=dict[str, float] | list[float] | str | None,
@@ -142,14 +140,11 @@ def build_parser() -> ArgumentParser:
     collect.add_argument(
         "--out", type=str, required=True, help="An .npz or .hdf5 file, or with no suffix a Minari dataset."
     )
-    collect.add_argument(
-        "--num_envs", type=int | None, help="Run Gymnasium's vector environment of this many."
-    )
-    collect.add_class_arguments(CommonOptions, as_group=False, skip=set(_SWITCHES))
+    _add_options(collect, CollectOptions)
 
     demo = _command("Evaluate a small training run that ships with the package, beside its true values.")
     demo.add_argument("--out", type=str, default=DEMO_OUT, help="A folder for the log and the results.")
-    demo.add_class_arguments(CommonOptions, as_group=False, skip=set(CommonOptions().policy_defaults))
+    _add_options(demo, CommonOptions, only="seed device")
 
     check = _command("Exit with 0 if an evaluation shows that a candidate beats a baseline, and otherwise 1.")
     check.add_argument("--results", type=str, required=True, help="An evaluation's folder or results.json.")
@@ -160,7 +155,7 @@ def build_parser() -> ArgumentParser:
     check.add_argument(
         "--margin", type=float, default=0.0, help="The lead that it needs. Below 0, the loss that is allowed."
     )
-    check.add_class_arguments(CommonOptions, as_group=False, skip=set(CommonOptions().policy_defaults))
+    _add_options(check, CommonOptions, only="seed device")
 
     inspect = _command("Summarise logs and checkpoints, and say what was inferred in reading them.")
     inspect.add_argument(
@@ -169,9 +164,8 @@ def build_parser() -> ArgumentParser:
     inspect.add_argument(
         "--states", type=str, help="Write the log's distinct states to this .npz or .hdf5 file."
     )
-    _add_log_options(inspect, LogOptions, "actions")
-    _add_allow_code(inspect)
-    inspect.add_class_arguments(CommonOptions, as_group=False, skip={*_SWITCHES, "epsilon", "action_noise"})
+    _add_options(inspect, LogOptions, skip=["actions"])
+    _add_options(inspect, CommonOptions, skip=["stochastic", "epsilon", "action_noise"])
 
     parser = ArgumentParser(
         prog="torch-ope",
@@ -184,6 +178,6 @@ def build_parser() -> ArgumentParser:
     named |= {"train": train, "evaluate": _evaluate_command(), "compare": _compare_command(), "check": check}
     for name, command in named.items():
         if command is not check:
-            _add_switch(command, "--overwrite", "Replace an existing log, or another program's files.")
+            _add_options(command, OutputOptions, only="overwrite")
         commands.add_subcommand(name, command, help=command.description)
     return parser

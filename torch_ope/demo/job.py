@@ -11,7 +11,7 @@ _STEPS = 80_000
 _ROLLOUTS = 200
 
 
-def run_demo(out: str, overwrite: bool = False, **options: Any) -> Results:
+def run_demo(out: str, overwrite: bool, **options: Any) -> Results:
     """Leave `demo_log.npz`, `results.json` and TensorBoard events in `out`."""
     log = Path(out) / "demo_log.npz"
     collect(ENV, RUN, _STEPS, stochastic=True, out=log, overwrite=True, progress=True, **options)

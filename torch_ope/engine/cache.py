@@ -1,48 +1,33 @@
-"""Finished estimates on disk, so that evaluating one more checkpoint costs only its own part."""
+"""Saved estimates, and the keys of the policies and features that they depend on."""
 
-import hashlib
-import json
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from torch import Tensor
 
-from torch_ope.errors import InputError, reading
 from torch_ope.features.learned import LearnedFeatures
 from torch_ope.features.representation import Part, Representation
-from torch_ope.files import atomic, writing
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.target import Target
-from torch_ope.results import PolicyResult, plain
+from torch_ope.results import PolicyResult
+from torch_ope.store import Saved, Store, digest
 from torch_ope.uncertainty.assessment import Estimate
 from torch_ope.uncertainty.sampling import Error
 
-FORMAT = 1
-_SUFFIX = ".torch_ope_estimate"
 _KNOWN_CODE = ("torch", "torch_ope", "stable_baselines3", "sb3_contrib")
-
-
-def digest(text: object, tensors: Iterable[Tensor] = ()) -> str:
-    found = hashlib.sha256(repr(text).encode())
-    for tensor in tensors:
-        found.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return found.hexdigest()[:24]
 
 
 @cache
 def code_digest() -> str:
-    """Of this package's own source, since any change there may change an estimate."""
+    """A hash of this package's own source, since any change there may change an estimate."""
     return digest([file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
 def policy_key(target: Target) -> str | None:
-    """None for a policy that runs its user's code, which could change unseen."""
+    """A hash of how a policy acts. None if it runs its user's code, which could change unseen."""
     agent = target.policy
     if not isinstance(agent, Agent):
         return None
@@ -61,7 +46,7 @@ def features_key(
     of_policy: Callable[[Target], str | None] = policy_key,
     of_network: Callable[[Any], str | None] = _unknown,
 ) -> str | None:
-    """By default None for any that run their user's code."""
+    """A hash of the features. By default None for any that run their user's code."""
 
     def key(part: Part) -> str | None:
         if isinstance(learned := part.network, LearnedFeatures):
@@ -75,40 +60,14 @@ def features_key(
     return digest((keys, features.components)) if all(each[0] for each in keys) else None
 
 
-def recall(path: Path) -> tuple[Any, dict[str, Tensor]] | None:
-    """What `remember` wrote. A damaged file counts as a missing one."""
-    with suppress(InputError), reading(path, "saved work"), safetensors.safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        return json.loads(file.metadata()["fields"]), tensors
-    return None
-
-
-def remember(path: Path, fields: Any, tensors: dict[str, Tensor]) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    with atomic(path) as partial:
-        partial.write_bytes(safetensors.torch.save(tensors, {"fields": json.dumps(fields, default=plain)}))
-
-
 class Cache:
-    """The estimates in `folder` that were made in the same `context`. Any others are removed."""
+    """Estimates in a `Store`."""
 
     def __init__(self, folder: Path, context: object, device: torch.device) -> None:
-        self._folder, self._prefix, self._device = folder, f"{digest((FORMAT, context))}-", device
-        self._pruned = False
-
-    def keys(self) -> list[str]:
-        files = self._folder.glob(f"{self._prefix}*{_SUFFIX}")
-        return sorted(file.stem.removeprefix(self._prefix) for file in files)
-
-    def _path(self, key: str) -> Path:
-        return self._folder / f"{self._prefix}{key}{_SUFFIX}"
-
-    def drop(self, key: str) -> None:
-        with writing(self._folder):
-            self._path(key).unlink(missing_ok=True)
+        self.store, self._device = Store[Saved](folder, context), device
 
     def get(self, key: str) -> Estimate | None:
-        if (kept := recall(self._path(key))) is None:
+        if (kept := self.store.get(key)) is None:
             return None
         (result, own), tensors = kept
         error = None if own is None else Error(tensors["shared"].to(self._device), own)
@@ -117,10 +76,4 @@ class Cache:
     def put(self, key: str, estimate: Estimate) -> None:
         error = estimate.error
         fields = [asdict(estimate.result), error and error.own]
-        remember(self._path(key), fields, {"shared": error.shared} if error else {})
-        if not self._pruned:
-            self._pruned = True
-            with writing(self._folder):
-                for file in self._folder.glob(f"*{_SUFFIX}"):
-                    if not file.name.startswith(self._prefix):
-                        file.unlink()
+        self.store.put(key, Saved(fields, {"shared": error.shared} if error else {}))

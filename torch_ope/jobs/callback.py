@@ -1,29 +1,54 @@
 """Estimates from inside Stable-Baselines3's `learn`."""
 
 import warnings
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from os import PathLike
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import TensorBoardOutputFormat
+from torch.utils.tensorboard import SummaryWriter
 
 from torch_ope.data.sources import LogLike
 from torch_ope.errors import InputError
+from torch_ope.jobs.arguments import FeatureChoice
 from torch_ope.jobs.monitor import Monitor
+from torch_ope.options.jobs import EvaluateOptions
+from torch_ope.options.signatures import method_takes
 from torch_ope.options.validation import check_number
 from torch_ope.results import Results
 
 
-class EstimateCallback(BaseCallback):
-    """Logs an estimate to the run's own TensorBoard after every `every` steps, and at the end.
+@dataclass(frozen=True)
+class CallbackArguments(EvaluateOptions, FeatureChoice):
+    """Those of `EstimateCallback`.
 
-    It takes the options of `Monitor`, and a policy's `frame_stack` and `time_feature`.
+    Args:
+        data: A log, as in `evaluate`.
+        every: The number of steps between estimates.
+        writer: A `SummaryWriter`, or a folder for one, in place of the run's own.
+        frame_stack: The number of observations that the agent sees at once.
+        time_feature: The time limit T of an agent that sees 1 - t/T after its observation.
     """
 
-    def __init__(self, data: LogLike, every: int = 10_000, **options: Any) -> None:
+    data: LogLike
+    every: int = 10_000
+    _: KW_ONLY
+    writer: SummaryWriter | str | PathLike[str] | None = None
+    frame_stack: int | None = None
+    time_feature: int | None = None
+
+
+class EstimateCallback(BaseCallback):
+    """Logs an estimate to the run's own TensorBoard after every `every` steps, and at the end."""
+
+    @method_takes(CallbackArguments)
+    def __init__(self, given: CallbackArguments) -> None:
         super().__init__()
-        check_number("every", every, 1, whole=True)
-        self._wrappers = {key: options.pop(key, None) for key in ("frame_stack", "time_feature")}
-        self._monitor, self._every, self._last = Monitor(data, **options), every, 0
+        check_number("every", given.every, 1, whole=True)
+        self._wrappers = {"frame_stack": given.frame_stack, "time_feature": given.time_feature}
+        options = vars(given.only(EvaluateOptions))
+        self._monitor = Monitor(given.data, given.writer, features=given.features, **options)
+        self._every, self._last = given.every, 0
         self._own_writer = self._monitor.writer
 
     @property

@@ -1,6 +1,7 @@
 """What the jobs share: loading a log and policies that agree, and training features for them."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,17 @@ from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
 from torch_ope.report.training_curves import training_curves
 from torch_ope.spaces import Spaces
+from torch_ope.store import Store
 
-_LEARNED = Part("learned")
+Networks = Store[LearnedFeatures]
+
+
+def kept_networks(folder: Path | None, context: object) -> Networks:
+    """The store in `folder` of the feature networks that were trained in `context`."""
+    return Store(folder, context, load_features, save_features)
+
+
+_LEARNED, _NONE_KEPT = Part("learned"), kept_networks(None, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,14 +93,13 @@ class Job:
         return features
 
     def trained(
-        self, features: Representation, stage: Stage, folder: Path | None, reuse: bool = False
+        self, features: Representation, stage: Stage, folder: Path | None, kept: Networks = _NONE_KEPT
     ) -> Representation:
-        """With each learned part trained into `folder`. With `reuse`, one that is there already is read."""
+        """`features` with each learned part trained into `folder`, unless it is among those `kept`."""
         parts = list(features.parts)
         for number, place in enumerate(i for i, part in enumerate(parts) if part.needs_training):
             own = folder / str(number + 1) if folder and number else folder
-            done = reuse and own and (own / FILE_NAME).exists()
-            network = load_features(own) if own and done else self.train(stage, own, parts[place])
+            network = kept.once(str(number), partial(self.train, stage, own, parts[place]))
             parts[place] = replace(parts[place], network=network)
         return replace(features, parts=tuple(parts))
 

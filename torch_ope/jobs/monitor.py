@@ -1,19 +1,19 @@
 """Estimates from inside a training loop."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
 from torch_ope.data.sources import LogLike
 from torch_ope.errors import InputError
-from torch_ope.features.representation import FeaturesLike
 from torch_ope.files import writing
+from torch_ope.jobs.arguments import FeatureChoice
 from torch_ope.jobs.series import Series
 from torch_ope.modules import unnoticed
 from torch_ope.options.jobs import EvaluateOptions
+from torch_ope.options.signatures import method_takes
 from torch_ope.options.validation import check_number
 from torch_ope.policies.loading import PolicyLike, distinct
 from torch_ope.policies.target import Target
@@ -23,23 +23,27 @@ from torch_ope.results import PolicyResult, Results
 from torch_ope.uncertainty.assessment import Estimate
 
 
-class Monitor:
-    """Evaluates a policy as it trains. It changes neither its weights and mode, nor any random state.
+@dataclass(frozen=True)
+class MonitorArguments(EvaluateOptions, FeatureChoice):
+    """Those of `Monitor`.
 
-    `writer` is the run's own `SummaryWriter`, or a folder for one. `features` and `options` are as in
-    `evaluate`.
+    Args:
+        data: A log, as in `evaluate`.
+        writer: The run's own `SummaryWriter`, or a folder for one.
     """
 
-    def __init__(
-        self,
-        data: LogLike,
-        writer: SummaryWriter | str | PathLike[str] | None = None,
-        *,
-        features: FeaturesLike = "auto",
-        **options: Any,
-    ) -> None:
+    data: LogLike
+    writer: SummaryWriter | str | PathLike[str] | None = None
+
+
+class Monitor:
+    """Evaluates a policy as it trains. It changes neither its weights and mode, nor any random state."""
+
+    @method_takes(MonitorArguments)
+    def __init__(self, given: MonitorArguments) -> None:
         with unnoticed():
-            self._series = Series(data, features, EvaluateOptions(**options), None)
+            self._series = Series(given.data, given.features, given.only(EvaluateOptions), None)
+        writer = given.writer
         if isinstance(writer, str | PathLike):
             with writing(folder := Path(writer).expanduser()):
                 writer = SummaryWriter(str(folder))

@@ -1,15 +1,12 @@
 """Estimates of a run's policies, as they arrive."""
 
-import shutil
 from dataclasses import replace
 from os import PathLike
 
 from torch_ope.data.sources import LogLike
-from torch_ope.engine.cache import digest
 from torch_ope.engine.pipeline import Pipeline, context
 from torch_ope.features.representation import FeaturesLike, Representation, name_of
-from torch_ope.files import writing
-from torch_ope.jobs.job import Inputs, Job
+from torch_ope.jobs.job import Inputs, Job, kept_networks
 from torch_ope.modules import seeded, usual_precision
 from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.policies.target import Target
@@ -54,15 +51,12 @@ class Series:
     def _prepared(self, job: Job, generation: int, stage: Stage) -> tuple[Pipeline, Representation]:
         """The network is kept on disk for a restart, in place of the one before."""
         [features] = job.resolve(self._setting)
-        if self.inputs.folder is None:
-            return job.pipeline(self._options), job.trained(features, stage, None)
-        key = digest(((self.context, features.name), job.spaces.to_json(), generation))
-        place = self.inputs.folder / "cache" / f"learned-{key}"
-        features = job.trained(features, stage, place, reuse=True)
-        for stale in set(place.parent.glob("learned-" + "[0-9a-f]" * len(key))) - {place}:
-            with writing(stale):
-                shutil.rmtree(stale)
-        return job.pipeline(self._options), features
+        folder, trained_for = (
+            self.inputs.folder,
+            (self.context, features.name, job.spaces.to_json(), generation),
+        )
+        kept = kept_networks(folder and folder / "cache" / "networks", trained_for)
+        return job.pipeline(self._options), job.trained(features, stage, folder and folder / "learned", kept)
 
     @usual_precision()
     def estimates(self, targets: list[Target], done: int, stage: Stage) -> list[Estimate]:

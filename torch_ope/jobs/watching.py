@@ -2,26 +2,24 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
-from typing import Any
 
-from torch_ope.data.sources import LogLike
-from torch_ope.engine.cache import Cache, digest
-from torch_ope.errors import InputError, printable, reading
-from torch_ope.features.representation import FeaturesLike
+from torch_ope.engine.cache import Cache
+from torch_ope.errors import InputError, reading
+from torch_ope.jobs.arguments import WatchArguments
 from torch_ope.jobs.series import Series
 from torch_ope.options.jobs import EvaluateOptions
-from torch_ope.options.validation import check_number
+from torch_ope.options.signatures import takes
 from torch_ope.policies.arrivals import Arrivals
 from torch_ope.policies.target import Target
 from torch_ope.report.folder import check_results_folder, update_results
 from torch_ope.report.progress import progress_bars
 from torch_ope.report.results_file import load_results
 from torch_ope.results import Results
+from torch_ope.store import digest
 from torch_ope.uncertainty.assessment import Estimate
 
 _POLL = 0.5
@@ -39,19 +37,18 @@ class _Ledger:
         self._series, self._folder = series, folder
         whole = series.context, series.setting_key, watched.resolve()
         self._cache = Cache(folder / "cache" / "watch", whole, series.inputs.device)
-        self.estimates = {key: found for key in self._cache.keys() if (found := self._cache.get(key))}  # noqa: SIM118
+        self.estimates = {key: found for key in self._cache.store.keys() if (found := self._cache.get(key))}  # noqa: SIM118
         self.written: Results | None = None
         with suppress(InputError):
             self.written = load_results(folder)
         # If the results were removed, or another evaluation has replaced them, the watch starts afresh.
         shown = {(policy.name, policy.value) for policy in self.written or ()}
         if any((each.result.name, each.result.value) not in shown for each in self.estimates.values()):
-            for key in self.estimates:
-                self._cache.drop(key)
+            self._cache.store.drop(*self.estimates)
             self.estimates = {}
 
     def placed(self, targets: dict[str, Target]) -> dict[str, Target]:
-        """With a step each, which by default is the order of arrival, and a name of its own for that step."""
+        """`targets` in step order, with distinct names. One with no step is numbered as it comes."""
         steps = {each.result.name: each.result.step for each in self.estimates.values()}
         found = {}
         for key, target in targets.items():
@@ -61,15 +58,14 @@ class _Ledger:
         return dict(sorted(found.items(), key=lambda entry: entry[1].step or 0))
 
     def add(self, fresh: dict[str, Estimate]) -> Results:
-        """The cache is written last. Until then a restart does the work again, and replaces any points."""
+        """Write all the results with the `fresh` ones. They are stored last, so an interrupt loses none."""
         names = {each.result.name for each in fresh.values()}
         replaced = [key for key, each in self.estimates.items() if each.result.name in names]
         kept = {key: each for key, each in self.estimates.items() if key not in replaced}
         self.estimates = dict(sorted((kept | fresh).items(), key=lambda entry: entry[1].result.step or 0))
         results = self._series.results(list(self.estimates.values()))
         update_results(results, self._folder)
-        for key in replaced:
-            self._cache.drop(key)
+        self._cache.store.drop(*replaced)
         for key, each in fresh.items():
             self._cache.put(key, each)
         return results
@@ -105,28 +101,22 @@ def _scored(
     return {}
 
 
-def watch(
-    data: LogLike,
-    folder: str | PathLike[str],
-    *,
-    out: str | PathLike[str],
-    features: FeaturesLike = "auto",
-    idle: float | None = None,
-    overwrite: bool = False,
-    progress: bool = False,
-    say: Callable[[str], None] = lambda text: print(printable(text), flush=True),
-    **options: Any,
-) -> Iterator[Results]:
+@takes(WatchArguments)
+def watch(given: WatchArguments) -> Iterator[Results]:
     """Evaluate each checkpoint that appears in `folder`, update `out`, and yield all the results so far.
 
-    It stops after `idle` seconds with nothing new, or by default never. Started again, it carries on from
-    what `out` holds. `say` is told what it is waiting for. `features` and `options` are as in `evaluate`.
+    Started again, it carries on from what `out` holds.
     """
-    check_number("idle", idle, 0)
-    watched = Path(folder).expanduser()
-    arrivals, series = Arrivals(watched, say), Series(data, features, EvaluateOptions(**options), out)
+    out, idle, say, progress = given.out, given.idle, given.say, given.progress
+    if out is None:
+        raise InputError("--watch", "it has nowhere to keep its estimates", "Give --out")
+    watched = Path(given.folder).expanduser()
+    arrivals, series = (
+        Arrivals(watched, say),
+        Series(given.data, given.features, given.only(EvaluateOptions), out),
+    )
     place = Path(out).expanduser()
-    check_results_folder(place, overwrite)
+    check_results_folder(place, given.overwrite)
     ledger, last = _Ledger(series, place, watched), time.monotonic()
     if ledger.estimates and ledger.written:
         yield ledger.written

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 from torch_ope.errors import InputError
@@ -11,6 +12,36 @@ from torch_ope.options.validation import Options, check_flag, check_number
 
 EFFORTS = ("fast", "default", "thorough")
 OBJECTIVE_NAMES = ("td", "bellman", "bcrl")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions(Options):
+    """What a job writes and shows.
+
+    Args:
+        out: A folder for what the job writes. The same job resumes there after an interrupt.
+        overwrite: Replace an existing log, or another program's files.
+        progress: Show progress bars.
+    """
+
+    out: str | PathLike[str] | None = None
+    overwrite: bool = False
+    progress: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchOptions(Options):
+    """How to watch a folder of checkpoints.
+
+    Args:
+        idle: End the watch after this many seconds with no new checkpoint. By default it never ends.
+    """
+
+    idle: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("idle", self.idle, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +77,21 @@ class CommonOptions(Options):
         """The options that apply to each policy that does not set its own."""
         keys = ("stochastic", "epsilon", "action_noise", "normalizer", "factory", "allow_code")
         return {key: getattr(self, key) for key in keys}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectOptions(CommonOptions):
+    """How to record a log.
+
+    Args:
+        num_envs: Run Gymnasium's vector environment of this many.
+    """
+
+    num_envs: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("num_envs", self.num_envs, 1, 4096, whole=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,12 +135,19 @@ class TrainOptions(LogOptions, CommonOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class SweepOptions(Options):
-    """What a comparison varies: each is a number or several, and becomes a tuple."""
+    """What a comparison varies. Each is a number or several, and becomes a tuple.
 
-    dims: Any = ()
-    ridges: Any = ()
-    sizes: Any = ()
-    seeds: Any = ()
+    Args:
+        dims: Numbers of features to try. A map with no size of its own is cut by PCA.
+        ridges: Ridges to try, each as a share of the features' mean variance.
+        sizes: Numbers of transitions to try, drawn from the log by the episode.
+        seeds: Seeds to try, for the training, the random features and those draws.
+    """
+
+    dims: Iterable[int] = ()
+    ridges: Iterable[float] = ()
+    sizes: Iterable[int] = ()
+    seeds: Iterable[int] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,7 @@
 """Checks on the values that users give."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -44,5 +44,9 @@ class Options:
     def __post_init__(self) -> None:
         # None, as from a YAML key left empty, means the default.
         for field in fields(self):
-            if getattr(self, field.name) is None:
+            if getattr(self, field.name) is None and field.default is not MISSING:
                 object.__setattr__(self, field.name, field.default)
+
+    def only[T: Options](self, kind: type[T]) -> T:
+        """Those of these options that a base class declares."""
+        return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})

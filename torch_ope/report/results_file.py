@@ -1,6 +1,8 @@
 """`results.json`."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -21,22 +23,31 @@ FORMAT = 1
 FILE_NAME = "results.json"
 
 
-def to_json(results: Results) -> str:
-    """Strict JSON."""
-    pick = None if results.pick is None else results.pick.name
-    fields = {"format": FORMAT, "quantity": results.quantity, "pick": pick, **asdict(results)}
+def strict_json(fields: dict[str, Any]) -> str:
     return json.dumps(fields, indent=2, allow_nan=False, default=plain) + "\n"
+
+
+@contextmanager
+def opened_json(given: str | PathLike[str], name: str, kind: str, newest: int) -> Iterator[dict[str, Any]]:
+    """The fields of a versioned file, or of the one called `name` in a folder. A failure inside names it."""
+    path = Path(given).expanduser()
+    path = path / name if path.is_dir() else path
+    with reading(path, kind):
+        saved = json.loads(path.read_bytes())
+        if saved["format"] > newest:
+            cause = f"its format, {saved['format']}, is newer than this release"
+            raise InputError(path, cause, "Upgrade torch_ope")
+        yield saved
+
+
+def to_json(results: Results) -> str:
+    pick = None if results.pick is None else results.pick.name
+    return strict_json({"format": FORMAT, "quantity": results.quantity, "pick": pick, **asdict(results)})
 
 
 def load_results(path: str | PathLike[str]) -> Results:
     """Read a `results.json`, or the one in a folder."""
-    path = Path(path).expanduser()
-    path = path / FILE_NAME if path.is_dir() else path
-    with reading(path, "a results file"):
-        saved = json.loads(path.read_bytes())
-        if saved["format"] > FORMAT:
-            cause = f"its format, {saved['format']}, is newer than this release"
-            raise InputError(path, cause, "Upgrade torch_ope")
+    with opened_json(path, FILE_NAME, "a results file", FORMAT) as saved:
         log = LogSummary(**with_tuples(saved["log"]))
         policies = tuple(map(PolicyResult.from_fields, saved["policies"]))
         covariance = _covariance(saved["covariance"], len(policies)) if saved.get("covariance") else None

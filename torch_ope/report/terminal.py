@@ -1,14 +1,13 @@
-"""The tables of results, of paired differences and of representations."""
+"""The terminal's tables of results and of paired differences."""
 
 import math
-import shlex
+from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from torch_ope.engine.comparison import Candidate, Comparison
 from torch_ope.errors import printable
 from torch_ope.results import Bound, LogSummary, PolicyResult, Results
 from torch_ope.uncertainty.decisions import Check, Difference, difference
@@ -16,14 +15,11 @@ from torch_ope.uncertainty.decisions import Check, Difference, difference
 _COLOURS = {"ok": "green", "weak": "yellow", "unsupported": "red"}
 
 
-class _Page:
-    """Prints users' text as text, and all numbers to four digits of the largest value."""
+class Printer:
+    """Prints users' text as text, and all numbers to four digits of the largest of `values`."""
 
-    def __init__(self, found: Results | Comparison, console: Console | None) -> None:
+    def __init__(self, values: Iterable[float | None], console: Console | None = None) -> None:
         self.console = console or Console()
-        self.level = f"{100 * (1 - found.settings['delta']):g}%"
-        policies = found.policies if isinstance(found, Results) else found.trials[0].policies
-        values = [policy.value for policy in policies] + [p.truth.value for p in policies if p.truth]
         largest = max((abs(value) for value in values if value), default=1.0)
         self._decimals = min(max(3 - math.floor(math.log10(largest)), 0), 8)
 
@@ -61,6 +57,15 @@ class _Page:
         return f"{self.numbers(found.value, sign='+')} ({self.numbers(*found.interval, sign='+')})"
 
 
+def printer_for(results: Results, console: Console | None = None) -> Printer:
+    return Printer([*(p.value for p in results), *(p.truth.value for p in results if p.truth)], console)
+
+
+def confidence(results: Results) -> str:
+    """The intervals' level, as in "95%"."""
+    return f"{100 * (1 - results.settings['delta']):g}%"
+
+
 def _half_width(bound: Bound) -> float:
     return bound.paper if bound.tight is None else bound.tight
 
@@ -70,7 +75,7 @@ def _vacuous(bound: Bound, results: Results) -> bool:
     return 2 * _half_width(bound) > high - low
 
 
-def _bound_cell(page: _Page, results: Results, bound: Bound | None) -> str:
+def _bound_cell(page: Printer, results: Results, bound: Bound | None) -> str:
     """The center of a bound that rules nothing out is of no use."""
     if bound is None:
         return "-"
@@ -79,7 +84,7 @@ def _bound_cell(page: _Page, results: Results, bound: Bound | None) -> str:
     return page.numbers(bound.center, _half_width(bound), between=" ± ")
 
 
-def _cells(page: _Page, results: Results, rank: int, policy: PolicyResult) -> dict[str, str | None]:
+def _cells(page: Printer, results: Results, rank: int, policy: PolicyResult) -> dict[str, str | None]:
     truth = policy.truth
     return {
         "#": "-" if policy.value is None else str(rank),
@@ -95,11 +100,11 @@ def _cells(page: _Page, results: Results, rank: int, policy: PolicyResult) -> di
     }
 
 
-def _pick_line(page: _Page, results: Results, pick: PolicyResult) -> str:
+def _pick_line(page: Printer, results: Results, pick: PolicyResult) -> str:
     line = f"Pick: {pick.name}, the {pick.trust} policy with the highest lower end."
-    rivals = [policy.name for policy in results.ranked if policy.value is not None and policy is not pick]
-    if rivals and results.covariance:
-        line += f" Against {rivals[0]}: {page.lead(difference(results, pick.name, rivals[0]))}."
+    others = [policy.name for policy in results.ranked if policy.value is not None and policy is not pick]
+    if others and results.covariance:
+        line += f" Against {others[0]}: {page.lead(difference(results, pick.name, others[0]))}."
     return line
 
 
@@ -115,7 +120,7 @@ def _bound_line(results: Results) -> str:
 
 def print_results(results: Results, console: Console | None = None) -> None:
     """Print the policies, best first, with the reasons for each verdict."""
-    page = _Page(results, console)
+    page = printer_for(results, console)
     page.heading(results.quantity, results.log)
     page.say(f"Features: {results.settings['features']}")
     page.table([_cells(page, results, rank, policy) for rank, policy in enumerate(results.ranked, 1)])
@@ -125,14 +130,16 @@ def print_results(results: Results, console: Console | None = None) -> None:
     if results.pick is not None and len(results) > 1:
         page.say(_pick_line(page, results, results.pick), "bold")
     held = "sampling noise and the features' error" if results.covariance else "sampling noise alone"
-    page.say(f"The {page.level} interval holds {held}.", "dim")
+    page.say(f"The {confidence(results)} interval holds {held}.", "dim")
     page.say(_bound_line(results), "dim")
 
 
 def print_check(results: Results, check: Check, console: Console | None = None) -> None:
     """Print each policy's lead over the baseline, and whether the candidate passed."""
-    page = _Page(results, console)
-    page.say(f"Lead over {check.baseline} in {results.quantity}, with {page.level} intervals", "bold")
+    page = printer_for(results, console)
+    page.say(
+        f"Lead over {check.baseline} in {results.quantity}, with {confidence(results)} intervals", "bold"
+    )
     rows: list[dict[str, str | None]] = []
     for policy in results.ranked:
         found = check.leads.get(policy.name)
@@ -145,49 +152,6 @@ def print_check(results: Results, check: Check, console: Console | None = None) 
 
 def print_point(results: Results, policy: PolicyResult, console: Console | None = None) -> None:
     """One line for one of the policies."""
-    page = _Page(results, console)
+    page = printer_for(results, console)
     value = f"{page.numbers(policy.value)} ({page.numbers(*policy.interval)}), " if policy.interval else ""
     page.say(f"{policy.name}: {value}{'; '.join([policy.trust, *policy.reasons])}")
-
-
-def _candidate_cells(page: _Page, candidate: Candidate) -> dict[str, str | None]:
-    found = candidate.measures
-
-    def cell(name: str, form: str) -> str | None:
-        return None if found[name] is None else format(found[name], form)
-
-    return {
-        "features": candidate.label,
-        "score": "-" if candidate.score is None else f"{candidate.score:.1f}",
-        "d": cell("dim", ".0f"),
-        "half-width": page.numbers(found["half_width"]),
-        "true error": None if found["error"] is None else page.numbers(found["error"]),
-        "ok": cell("ok", ".0%"),
-        "unsupported": cell("unsupported", ".0%") if found["unsupported"] else None,
-        "chi2": cell("chi2", ".3g"),
-        "eff. rank": cell("effective_rank", ".0f"),
-        "radius": cell("spectral_radius", ".3f"),
-        "incomplete": cell("incompleteness", ".3f"),
-        "seconds": cell("seconds", ".1f"),
-    }
-
-
-def print_comparison(comparison: Comparison, console: Console | None = None) -> None:
-    """Print each candidate's means over the policies and seeds, the recommended one first."""
-    page = _Page(comparison, console)
-    page.heading(comparison.quantity, comparison.log)
-    if sizes := comparison.settings["sizes"]:
-        page.say(f"The table is for {max(sizes):,} of those transitions.")
-    page.table([_candidate_cells(page, candidate) for candidate in comparison.candidates])
-    if (best := comparison.recommended) is None:
-        page.say(
-            "None is recommended, since none values any policy. Run evaluate to see what the log lacks.",
-            "bold",
-        )
-    else:
-        page.say(
-            "Score: the mean rank by verdict, then width and three held-out checks. Lower is better.",
-            "dim",
-        )
-        ridge = "" if best.ridge is None else f" --ridge {best.ridge:g}"
-        page.say(f"Recommended, from the log alone: --features {shlex.quote(best.features)}{ridge}", "bold")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,8 @@ from tensorboard.plugins.hparams import metadata
 import torch_ope
 from torch_ope import InputError
 from torch_ope.cli.main import main
+from torch_ope.comparison.recommendation import CRITERIA, mean_ranks
 from torch_ope.engine.pipeline import Pipeline
-from torch_ope.engine.recommendation import VOTERS, mean_ranks
 from torch_ope.jobs.job import Job
 from torch_ope.linear.selection import tournament_losses
 
@@ -179,7 +180,21 @@ def test_an_ok_candidate_ranks_above_a_weak_one_with_better_measures():
     def rows(trust, measure):
         return [
             {"trust": trust, "value": None if trust == "unsupported" else 1.0}
-            | dict.fromkeys(VOTERS, measure)
+            | dict.fromkeys(CRITERIA, measure)
         ]
 
     assert mean_ranks([rows("weak", 1), rows("ok", 3), rows("unsupported", 0), rows("ok", 2)]) == [3, 2, 4, 1]
+
+
+def test_a_comparison_of_format_1_opens_whole(log, tmp_path, capsys):
+    path = Path(__file__).parents[1] / "stored" / "comparison_1.json"
+    saved, old = json.loads(path.read_text()), torch_ope.load_comparison(path)
+    assert old.rows == saved["rows"] and [vars(each) for each in old.candidates] == saved["candidates"]
+    torch_ope.print_comparison(old)
+    assert f"--features {saved['recommended']['features']}" in capsys.readouterr().out
+
+    shutil.copy(path, tmp_path / "comparison.json")
+    new = run(log, ["observations"], out=tmp_path)
+    read = torch_ope.load_comparison(tmp_path)
+    assert (read.rows, read.candidates, read.log) == (new.rows, new.candidates, new.log)
+    assert old.rows[0].keys() <= new.rows[0].keys()

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from torch_ope.engine.comparison import Comparison, Row, mean
+from torch_ope.comparison.results import Comparison, Row, mean
 from torch_ope.report.plots import COLOURS, drawing, label
 
 _NAMES = {

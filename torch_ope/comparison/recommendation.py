@@ -8,18 +8,18 @@ import torch
 from scipy.stats import rankdata
 from torch import Tensor
 
-from torch_ope.engine.comparison import Candidate, Row, Trial, summarised
+from torch_ope.comparison.results import Candidate, Row, Trial, summarised
 from torch_ope.linear.selection import bellman_regrets, tournament_losses
 
 # Each of these alone picks badly on some task, but seldom on the same one.
-VOTERS = ("half_width", "pairwise", "tournament", "incompleteness")
+CRITERIA = ("half_width", "pairwise", "tournament", "incompleteness")
 _TRUST = ("ok", "weak", "unsupported")
 
 
-def contested(trials: list[Trial], held_out: list[dict[int, Tensor]]) -> list[Trial]:
-    """`trials` of one log, with each policy's losses against the others that value it.
+def with_validation_losses(trials: list[Trial], held_out: list[dict[int, Tensor]]) -> list[Trial]:
+    """The `trials` of one log, with the losses of each policy's Q̂ against its Q̂ in the other trials.
 
-    `held_out` has each trial's `Estimate.held_out`, by the policy's place.
+    `held_out` has each trial's Q̂ and TD errors on the validation rows, [2, n], by the policy's place.
     """
     losses: dict[tuple[int, int], tuple[float, float]] = {}
     for policy in range(len(trials[0].policies)):
@@ -38,7 +38,7 @@ def contested(trials: list[Trial], held_out: list[dict[int, Tensor]]) -> list[Tr
     return scored
 
 
-def mean_ranks(candidates: list[list[Row]], measures: Sequence[str] = VOTERS) -> list[float]:
+def mean_ranks(candidates: list[list[Row]], measures: Sequence[str] = CRITERIA) -> list[float]:
     """Each candidate's rank by each of `measures`, averaged over those and its rows. The best possible is 1.
 
     All have the same policies and seeds, in one order. The verdict comes first: an `ok` estimate ranks above
@@ -57,7 +57,7 @@ def mean_ranks(candidates: list[list[Row]], measures: Sequence[str] = VOTERS) ->
 
 
 def candidates(trials: list[Trial]) -> list[Candidate]:
-    """Those of the largest log, the best first."""
+    """Each representation and ridge that was tried on the largest log, with its score, the best first."""
     largest = max(trial.transitions for trial in trials)
     groups: dict[tuple[str, float | None], list[Row]] = {}
     for trial in trials:

@@ -54,7 +54,7 @@ def _truth(value: Any, name: str, source: object) -> Truth:
 
 
 def given_truths(given: Any, names: list[str], settings: dict[str, Any]) -> list[Truth]:
-    """One for each of `names`."""
+    """The true value of each policy in `names`, from a mapping, a list, or a file or folder of them."""
     source: object = "--truths"
     if isinstance(given, str | PathLike):
         source = path = Path(given).expanduser()

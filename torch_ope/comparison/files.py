@@ -1,9 +1,9 @@
 """A comparison's output folder: tidy CSV and JSON, plots, and TensorBoard's HParams table and projector."""
 
 import csv
-import json
 import math
 from dataclasses import asdict
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -12,16 +12,19 @@ from torch import Tensor
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
+from torch_ope.comparison.plots import FILE_NAMES, figures
+from torch_ope.comparison.results import SWEPT, Candidate, Comparison, summarised
 from torch_ope.data.transitions import Transitions
-from torch_ope.engine.comparison import SWEPT, Comparison, summarised
 from torch_ope.errors import printable
 from torch_ope.observations import Array
-from torch_ope.report import comparison_plots, plots
+from torch_ope.report import plots
 from torch_ope.report.curves import safe_name
 from torch_ope.report.folder import check_own, replacing
-from torch_ope.results import plain
+from torch_ope.report.results_file import opened_json, strict_json
+from torch_ope.results import LogSummary, with_tuples
 
 FORMAT = 1
+_JSON = "comparison.json"
 _SUFFIX = ".torch_ope_comparison"
 _EVENT_FILES = f"hparams/*/*{_SUFFIX}", f"projector/*{_SUFFIX}", f".partial-*/**/*{_SUFFIX}"
 
@@ -55,8 +58,15 @@ def _write_tables(comparison: Comparison, folder: Path) -> None:
         "settings": comparison.settings,
         "versions": comparison.versions,
     }
-    text = json.dumps(fields, indent=2, allow_nan=False, default=plain)
-    (folder / "comparison.json").write_text(text + "\n", encoding="utf-8")
+    (folder / _JSON).write_text(strict_json(fields), encoding="utf-8")
+
+
+def load_comparison(path: str | PathLike[str]) -> Comparison:
+    """Read a `comparison.json`, or the one in a folder. It holds the rows of the trials, and no `trials`."""
+    with opened_json(path, _JSON, "a comparison", FORMAT) as saved:
+        candidates = tuple(Candidate(**fields) for fields in saved["candidates"])
+        log = LogSummary(**with_tuples(saved["log"]))
+        return Comparison(saved["rows"], candidates, log, saved["settings"], saved["versions"])
 
 
 def _write_hparams(comparison: Comparison, folder: Path) -> None:
@@ -92,20 +102,15 @@ def _write_projector(projection: Projection, folder: Path) -> None:
 
 
 def check_comparison_folder(folder: Path, overwrite: bool) -> None:
-    names = (
-        "comparison.json",
-        "comparison.csv",
-        *comparison_plots.FILE_NAMES,
-        "projector/projector_config.pbtxt",
-    )
+    names = _JSON, "comparison.csv", *FILE_NAMES, "projector/projector_config.pbtxt"
     check_own(folder, names, _EVENT_FILES, overwrite)
 
 
 def save_comparison(comparison: Comparison, folder: Path, projection: Projection) -> None:
-    earlier = *_EVENT_FILES, *comparison_plots.FILE_NAMES, "projector/00000/[0-9][0-9][0-9]_*/*.tsv"
+    earlier = *_EVENT_FILES, *FILE_NAMES, "projector/00000/[0-9][0-9][0-9]_*/*.tsv"
     with replacing(folder, earlier) as partial:
         _write_tables(comparison, partial)
-        for name, figure in comparison_plots.figures(comparison).items():
+        for name, figure in figures(comparison).items():
             plots.save(figure, partial / name)
         _write_hparams(comparison, partial / "hparams")
         _write_projector(projection, partial / "projector")

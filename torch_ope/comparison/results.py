@@ -10,7 +10,7 @@ from torch_ope.results import LogSummary, PolicyResult, quantity_name
 Row = dict[str, Any]
 
 SWEPT = ("features", "ridge", "transitions", "seed")
-_FINDINGS = (
+_DIAGNOSTICS = (
     "effective_rank",
     "condition_number",
     "spectral_radius",
@@ -19,11 +19,11 @@ _FINDINGS = (
     "sampling_error",
     "feature_error",
 )
-MEASURES = ("error", "half_width", "chi2", *_FINDINGS, "pairwise", "tournament", "dim", "seconds")
+MEASURES = ("error", "half_width", "chi2", *_DIAGNOSTICS, "pairwise", "tournament", "dim", "seconds")
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """Of those that are known."""
+    """The mean of the values that are not None, if there are any."""
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
@@ -48,7 +48,7 @@ class Trial:
 
     @property
     def rows(self) -> list[Row]:
-        """One for each policy."""
+        """The trial as tidy data, a row for each policy."""
         return [self._row(*each) for each in zip(self.policies, self.pairwise, self.tournament, strict=True)]
 
     def _row(self, policy: PolicyResult, pairwise: float | None, tournament: float | None) -> Row:
@@ -70,7 +70,7 @@ class Trial:
             "error": None if value is None or truth is None else abs(value - truth),
             **{f"bound_{name}": bound.get(name) for name in ("center", "tight", "paper")},
             "chi2": policy.chi2,
-            **{name: found.get(name) for name in _FINDINGS},
+            **{name: found.get(name) for name in _DIAGNOSTICS},
             "fitted_ridge": policy.ridge,
             "pairwise": pairwise,
             "tournament": tournament,
@@ -103,23 +103,19 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Every trial in the order run, and the candidates with the best score first."""
+    """What `compare` found: tidy `rows`, one for each trial and policy, and the candidates, best first."""
 
-    trials: tuple[Trial, ...]
+    rows: list[Row]
     candidates: tuple[Candidate, ...]
     log: LogSummary
     settings: dict[str, Any]
     versions: dict[str, str]
+    trials: tuple[Trial, ...] = ()
 
     @property
     def recommended(self) -> Candidate | None:
         """Chosen from the log alone. None if no candidate values any policy."""
         return next((candidate for candidate in self.candidates if candidate.score is not None), None)
-
-    @property
-    def rows(self) -> list[Row]:
-        """Tidy data, with one row for each trial and policy."""
-        return [row for trial in self.trials for row in trial.rows]
 
     @property
     def quantity(self) -> str:

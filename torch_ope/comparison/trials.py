@@ -1,7 +1,6 @@
 """The trials on one log and seed. Each finished piece of work is kept, so that a comparison resumes."""
 
 import time
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_ope.engine.cache import FORMAT, digest, features_key, policy_key, recall, remember
-from torch_ope.engine.comparison import Trial
+from torch_ope.comparison.results import Trial
+from torch_ope.engine.cache import features_key, policy_key
 from torch_ope.engine.pipeline import Pipeline, context
 from torch_ope.features.bases import sees_actions
 from torch_ope.features.representation import Representation, name_of
-from torch_ope.jobs.job import Job
+from torch_ope.jobs.job import Job, kept_networks
 from torch_ope.modules import Frozen, seeded
 from torch_ope.observations import Array, Observations, thinned, to_device, to_tensors
 from torch_ope.options.jobs import EvaluateOptions
@@ -24,9 +23,9 @@ from torch_ope.progress import Stage
 from torch_ope.report.curves import safe_name
 from torch_ope.results import PolicyResult, Truth
 from torch_ope.spaces import Joint
+from torch_ope.store import Saved, Store, digest
 from torch_ope.uncertainty.assessment import labels
 
-_Work = tuple[Any, dict[str, Tensor]]
 _PROBE_ROWS, _SHOWN_ROWS, _SHOWN_COMPONENTS = 2048, 500, 32
 
 
@@ -36,17 +35,22 @@ def _weights(network: object) -> list[Tensor]:
 
 
 def shown_rows(job: Job) -> Array:
+    """The rows of the log that TensorBoard's projector shows."""
     return thinned(
         job.log.held_out_rows if len(job.log.held_out_rows) else job.log.training_rows, _SHOWN_ROWS
     )
 
 
-class Bench:
-    """Users' own code is known by its weights, and by its outputs on a sample of the log."""
+class TrialRunner:
+    """Evaluates one job's policies with one representation after another.
+
+    In the keys of saved work, users' own code is known by its weights and its outputs on a sample of the log.
+    """
 
     def __init__(self, job: Job, options: EvaluateOptions, folder: Path | None) -> None:
         self.options, self._folder = replace(options, rollouts=0, ridge=None), folder
         self.job, self._rollouts = replace(job, settings=self.options), options.rollouts
+        self._store = Store[Saved](folder and folder / "cache" / "trials")
         self._trained: dict[str, tuple[Representation, float]] = {}
 
     def _inputs(self, rows: Array) -> tuple[Observations, Tensor]:
@@ -73,38 +77,33 @@ class Bench:
     @cached_property
     def _context(self) -> str:
         policies = [self._policy_key(target) for target in self.job.targets]
-        return digest((FORMAT, context(self.job.log, self.options, self.job.device), policies))
+        return digest((context(self.job.log, self.options, self.job.device), policies))
 
     def _key(self, features: Representation) -> str:
         return digest((self._context, features_key(features, self._policy_key, self._network_key)))
 
-    def _kept(self, key: object, work: Callable[[], _Work]) -> _Work:
-        path = self._folder and self._folder / "trials" / f"{digest(key)}.safetensors"
-        if path and (found := recall(path)):
-            return found
-        done = work()
-        if path:
-            remember(path, *done)
-        return done
-
     def truths(self, stage: Stage) -> list[Truth]:
+        """Each policy's Monte Carlo value."""
         pipeline = self.job.pipeline(replace(self.options, rollouts=self._rollouts))
         advance, found = stage("Rolling out", len(self.job.targets)), []
         for target in self.job.targets:
-            key = self._context, self._rollouts, self._policy_key(target)
-            found.append(Truth(**self._kept(key, lambda: (vars(pipeline.truth(target)), {}))[0]))  # noqa: B023
+            key = digest((self._context, self._rollouts, self._policy_key(target)))
+            saved = self._store.once(key, lambda: Saved(vars(pipeline.truth(target)), {}))  # noqa: B023
+            found.append(Truth(**saved.fields))
             advance(1)
         return found
 
     def _train(self, features: Representation, key: str, stage: Stage) -> tuple[Representation, float]:
-        """With the seconds that it first took. All the ridges share it."""
+        """The trained features, which all the ridges share, and the seconds that they first took."""
         if not features.needs_training:
             return features, 0.0
         if key not in self._trained:
             began = time.perf_counter()
             folder = self._folder and self._folder / "learned" / f"{safe_name(features.name)}-{key[:12]}"
-            trained = self.job.trained(features, stage, folder, reuse=True)
-            self._trained = {key: (trained, self._kept(key, lambda: (time.perf_counter() - began, {}))[0])}
+            kept = kept_networks(self._folder and self._folder / "cache" / "trials" / key, key)
+            trained = self.job.trained(features, stage, folder, kept)
+            seconds, _ = self._store.once(key, lambda: Saved(time.perf_counter() - began, {}))
+            self._trained = {key: (trained, seconds)}
         return self._trained[key]
 
     @torch.no_grad()
@@ -122,16 +121,16 @@ class Bench:
         """The trial, each policy's `Estimate.held_out`, and points for the projector."""
         job, key = self.job, self._key(features)
 
-        def work() -> _Work:
+        def work() -> Saved:
             trained, seconds = self._train(features, key, stage)
             began, pipeline = time.perf_counter(), job.pipeline(replace(self.options, ridge=ridge))
             found = pipeline.estimates(job.targets, trained, stage)
             fields = seconds + time.perf_counter() - began, [asdict(each.result) for each in found]
             tensors = {str(k): each.held_out for k, each in enumerate(found) if each.held_out is not None}
-            return fields, tensors | {"points": self._points(pipeline, trained)}
+            return Saved(fields, tensors | {"points": self._points(pipeline, trained)})
 
         with seeded(self.options.seed, job.device):
-            (seconds, results), tensors = self._kept((key, ridge), work)
+            (seconds, results), tensors = self._store.once(digest((key, ridge)), work)
         pairs = zip(results, job.targets, strict=True)
         policies = tuple(PolicyResult.from_fields(fields | labels(target)) for fields, target in pairs)
         names, points = (features.name, features.family or features.name), tensors.pop("points")

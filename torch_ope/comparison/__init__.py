@@ -1,0 +1,1 @@
+"""Sweeps over representations, and the recommendation of one from the log alone."""
