@@ -23,7 +23,7 @@ class CallbackArguments(EvaluateOptions, FeatureChoice):
     """Those of `EstimateCallback`.
 
     Args:
-        data: A log, as in `evaluate`.
+        data: A log, such as the agent's own replay buffer. Each estimate uses the rows that it holds then.
         every: The number of steps between estimates.
         writer: A `SummaryWriter`, or a folder for one, in place of the run's own.
         frame_stack: The number of observations that the agent sees at once.
@@ -70,6 +70,8 @@ class EstimateCallback(BaseCallback):
         except InputError as error:
             # An exception would throw away the training so far.
             warnings.warn(f"No estimate at step {step}: {error}", stacklevel=2)
+            return
+        if found is None:
             return
         self.logger.record("ope/trust", found.trust, exclude="tensorboard")
         if found.value is not None and found.interval is not None:

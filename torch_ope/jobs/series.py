@@ -11,7 +11,7 @@ from torch_ope.modules import seeded, usual_precision
 from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
-from torch_ope.results import Results, quantity_name
+from torch_ope.results import Results
 from torch_ope.uncertainty.assessment import Estimate
 
 _REMEMBERED = 16
@@ -32,10 +32,6 @@ class Series:
     @property
     def context(self) -> tuple[object, ...]:
         return context(self.inputs.log, self._options, self.inputs.device)
-
-    @property
-    def quantity(self) -> str:
-        return quantity_name(vars(self._options))
 
     @property
     def setting_key(self) -> str:
