@@ -100,7 +100,9 @@ def _evaluate_command() -> ArgumentParser:
     parser.add_argument(
         "--features", type=str, default="auto", help=f"{_FEATURES} auto is learned, or onehot for a table."
     )
-    parser.add_argument("--out", type=str, help="A folder for results.json, a plot and TensorBoard events.")
+    parser.add_argument(
+        "--out", type=str, help="A folder for report.html, results.json, a plot and TensorBoard events."
+    )
     parser.add_argument(
         "--watch",
         type=str,

@@ -27,7 +27,7 @@ def _wrote(what: str, out: str) -> None:
 def _show(results: torch_ope.Results, out: str | None) -> None:
     torch_ope.print_results(results)
     if out is not None:
-        _wrote("results.json and estimates.png", out)
+        _wrote("report.html, results.json and estimates.png", out)
 
 
 def _watch(data: Any, folder: str, out: str | None, **arguments: Any) -> None:

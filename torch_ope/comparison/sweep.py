@@ -108,7 +108,8 @@ def compare(given: CompareArguments) -> Comparison:
     truths = [] if given.truths is None else given_truths(given.truths, names, pipeline.settings)
     chosen = _representations(job, pipeline, given.features, sweep.dims)
     logs = list(product(sorted(sweep.sizes or [size_of_log]), sweep.seeds or [settings.seed]))
-    cases = [(each, ridge) for each in chosen for ridge in sweep.ridges or [settings.ridge]]
+    ridges: Iterable[float | None] = sweep.ridges
+    cases = list(product(chosen, ridges or [settings.ridge]))
 
     trials: list[Trial] = []
     with progress_bars(given.progress) as stage:

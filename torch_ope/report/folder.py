@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
-from torch_ope.files import check_free, locked
-from torch_ope.report import plots, results_file, tensorboard
+from torch_ope.files import check_free, locked, writing
+from torch_ope.report import page, plots, results_file, tensorboard
 from torch_ope.results import Results
 
+_NOT_OURS = "it exists already, and torch_ope did not write it"
 _PLOTS = ("estimates.png", "estimates.pdf")
 
 
@@ -25,11 +26,15 @@ def check_own(folder: Path, names: Iterable[str], events: Iterable[str], overwri
             return
     known = any(file for pattern in events for file in folder.glob(pattern))
     for path in [first] if known else [first, *others]:
-        check_free(path, overwrite, "it exists already, and torch_ope did not write it")
+        check_free(path, overwrite, _NOT_OURS)
 
 
 def check_results_folder(folder: Path, overwrite: bool) -> None:
     check_own(folder, (results_file.FILE_NAME, *_PLOTS), tensorboard.EVENT_FILES, overwrite)
+    # Results of 0.3.0 came with no page, so the page has to show by itself whose it is.
+    with writing(path := folder / page.FILE_NAME):
+        if path.is_file() and page.GENERATOR.encode() not in path.read_bytes():
+            check_free(path, overwrite, _NOT_OURS)
 
 
 @contextmanager
@@ -60,15 +65,16 @@ def replacing(folder: Path, earlier: Iterable[str] = ()) -> Iterator[Path]:
 
 
 def _write_files(results: Results, folder: Path) -> None:
-    """All but the events."""
+    """Write all the outputs but TensorBoard's events."""
     (folder / results_file.FILE_NAME).write_text(results_file.to_json(results), encoding="utf-8")
+    (folder / page.FILE_NAME).write_text(page.to_html(results), encoding="utf-8")
     figure = plots.estimates(results)
     for name in _PLOTS:
         plots.save(figure, folder / name)
 
 
 def save_results(results: Results, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
-    """Write `results.json`, the plot and TensorBoard events, in place of those of an earlier evaluation.
+    """Write `results.json`, `report.html`, the plot and TensorBoard events, in place of earlier ones.
 
     Another program's files of the same names are replaced only with `overwrite`.
     """

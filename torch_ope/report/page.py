@@ -1,0 +1,128 @@
+"""`report.html`: one evaluation on one page, for someone who must decide. It needs no network or script."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from torch_ope.errors import printable
+from torch_ope.report.terminal import Printer, confidence, printer_for
+from torch_ope.results import PolicyResult, Results
+from torch_ope.uncertainty.decisions import difference
+
+FILE_NAME = "report.html"
+GENERATOR = '<meta name="generator" content="torch_ope">'
+
+
+class Bar(NamedTuple):
+    """A value and its interval, drawn in the style of its verdict."""
+
+    value: float
+    lower: float
+    upper: float
+    trust: str
+
+
+class Row(NamedTuple):
+    cells: dict[str, str | None]
+    bar: Bar | None = None
+
+
+class Table(NamedTuple):
+    """A section of the page. Its rows' bars share one axis, with a line at `reference` if there is one."""
+
+    title: str
+    explanation: str
+    rows: list[Row]
+    reference: float | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that any row fills."""
+        return [name for name in self.rows[0].cells if any(row.cells[name] for row in self.rows)]
+
+    @property
+    def axis(self) -> tuple[float, float] | None:
+        ends = [end for row in self.rows if row.bar for end in row.bar[:3]]
+        ends += [self.reference] if ends and self.reference is not None else []
+        return (min(ends), max(ends)) if ends else None
+
+
+def _bar(value: float | None, interval: tuple[float, float] | None, trust: str) -> Bar | None:
+    return None if value is None or interval is None else Bar(value, *interval, trust)
+
+
+def _ranking(results: Results, show: Printer) -> Table:
+    def row(rank: int, policy: PolicyResult) -> Row:
+        truth = policy.truth
+        cells = {
+            "#": None if policy.value is None else str(rank),
+            "Policy": policy.name,
+            "Verdict": policy.trust,
+            "Estimate": show.numbers(policy.value),
+            f"{confidence(results)} interval": show.numbers(*policy.interval or ()),
+            "True value": show.numbers(truth.value, truth.stderr, between=" ± ") if truth else None,
+            "Chance of best": None if policy.p_best is None else f"{policy.p_best:.0%}",
+        }
+        return Row(cells, _bar(policy.value, policy.interval, policy.trust))
+
+    explanation = (
+        "An ok estimate passed every check that the log allows. A weak one did not, so its interval may "
+        "miss. An unsupported policy acts too far from the log to be given a value."
+    )
+    return Table("Ranking", explanation, [row(*each) for each in enumerate(results.ranked, 1)])
+
+
+def _support(results: Results) -> Table:
+    def row(policy: PolicyResult) -> Row:
+        found = policy.diagnostics
+        cells = {
+            "Policy": policy.name,
+            "Verdict": policy.trust,
+            "Steps unlike the log": f"{found.unseen_steps:.0%}" if found else None,
+            "Effective transitions": f"{found.effective_transitions:,.0f}" if found else None,
+            "Findings": " ".join(f"{why[:1].upper()}{why[1:]}." for why in policy.reasons) or "None.",
+        }
+        return Row(cells)
+
+    explanation = (
+        "An estimate rests on logged steps that resemble the policy's own. The effective transitions are "
+        f"how many of its own the log's {results.log.transitions:,} are worth."
+    )
+    return Table("Where each policy acts outside the log", explanation, list(map(row, results.ranked)))
+
+
+def _decision(results: Results, show: Printer) -> Iterable[str]:
+    """The sentences under the name of the recommended policy."""
+    if (pick := results.pick) is None:
+        yield "The log supports no estimate. The findings below say what it lacks."
+        return
+    yield f"Its estimate is {show.numbers(pick.value)} ({show.numbers(*pick.interval or ())})."
+    others = [policy.name for policy in results.ranked if policy.value is not None and policy is not pick]
+    if others:
+        yield f"Among the {pick.trust} estimates, its interval has the highest lower end."
+    if pick.trust != "ok":
+        yield "No estimate is ok, so read the findings below before acting on this one."
+    for other in others[:1] if results.covariance else ():
+        lead = difference(results, pick.name, other)
+        unclear = ", so the log cannot tell the two apart" * (lead.interval[0] <= 0 <= lead.interval[1])
+        yield f"Its lead over {other} is {show.lead(lead)}{unclear}."
+
+
+def to_html(results: Results) -> str:
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    show = printer_for(results)
+    return environment.get_template("page.html").render(
+        results=results,
+        show=show,
+        decision=list(_decision(results, show)),
+        tables=[_ranking(results, show), _support(results)],
+        settings={name: str(value) for name, value in results.settings.items() if value is not None},
+    )
