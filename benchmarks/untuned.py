@@ -13,7 +13,8 @@ from suite import SUITE
 from tasks import BaseTask, Places, Policies
 
 from torch_ope.files import scratch
-from torch_ope.policies.runs import checkpoints_in, named_step
+from torch_ope.policies.formats.file_names import named_step
+from torch_ope.policies.runs import checkpoints_in
 
 _ENVS, _CHECKPOINTS = 8, 8
 

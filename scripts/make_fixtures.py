@@ -9,10 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import d3rlpy
 import numpy as np
 import torch
-from d3rlpy import algos, models, preprocessing
 from gymnasium.spaces import Box, Discrete
 
 OUT = Path(__file__).parent.parent / "tests" / "written"
@@ -30,6 +28,8 @@ def shaken(network: torch.nn.Module) -> None:
 
 
 def d3rlpy_configs() -> dict[str, Any]:
+    from d3rlpy import algos, models, preprocessing
+
     plain = models.VectorEncoderFactory([8, 6])
     odd = models.VectorEncoderFactory([8, 6], "swish", True, True, 0.2, last_activation="tanh")
     pixels = models.PixelEncoderFactory([[3, 4, 2], [4, 2, 1]], 8, use_batch_norm=True)
@@ -57,6 +57,9 @@ def d3rlpy_configs() -> dict[str, Any]:
 
 
 def write_d3rlpy(expected: dict[str, Any]) -> None:
+    import d3rlpy
+
+    d3rlpy.seed(0)
     for name, config in d3rlpy_configs().items():
         algo, inputs = config.create(), IMAGES if name == "pixels" else VECTORS
         algo.create_impl(inputs.shape[1:], 4 if algo.get_action_type() == d3rlpy.ActionSpace.DISCRETE else 2)
@@ -134,7 +137,6 @@ def write_cleanrl(clone: Path, expected: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    d3rlpy.seed(0)
     OUT.mkdir(exist_ok=True)
     expected: dict[str, Any] = {"vectors": VECTORS, "images": IMAGES}
     write_d3rlpy(expected)

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_ope.errors import InputError, summary
 from torch_ope.linear.kernels import Fused, is_bare, quick_layers
-from torch_ope.observations import NOW, Observations, each, nested, parts
+from torch_ope.observations import Observations, current, each, nested, parts
 from torch_ope.threads import on_idle_cores
 
 
@@ -123,30 +123,36 @@ class Frozen:
 
     An `input_dtype` attribute overrides that precision. `method` is called in place of the network, where
     given. A failure inside becomes an `InputError` that names `source`. Gradients need `gradients` set.
+    A function with no weights gets its inputs on `default_device`, or else where they are.
     """
 
     def __init__(
-        self, network: Callable[..., Any], source: str, method: Callable[..., Any] | None = None
+        self,
+        network: Callable[..., Any],
+        source: str,
+        method: Callable[..., Any] | None = None,
+        default_device: torch.device | None = None,
     ) -> None:
         bare = type(network) is nn.Sequential and is_bare(network)
         self._function = method or (partial(Fused.forward, cast(Fused, network)) if bare else network)
         self._source = source
         self.gradients = False
-        self._sees_past = getattr(network, "sees_past", False)
-        module = network if isinstance(network, nn.Module) else nn.Module()
+        self._sees_history = getattr(network, "sees_history", False)
+        owner = getattr(network, "__self__", network)
+        module = owner if isinstance(owner, nn.Module) else nn.Module()
         self._training = [part for part in module.modules() if part.training]
         weight = next(
             (t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), None
         )
-        self._device = None if weight is None else weight.device
+        self._device = default_device if weight is None else weight.device
         self._dtype = getattr(network, "input_dtype", torch.float32 if weight is None else weight.dtype)
 
     def _moved(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
 
     def __call__(self, *inputs: Observations) -> Any:
-        if not self._sees_past:
-            inputs = tuple(batch.get(NOW, batch) if isinstance(batch, dict) else batch for batch in inputs)
+        if not self._sees_history:
+            inputs = tuple(map(current, inputs))
         moved = [each(self._moved, batch) for batch in inputs]
         gradients = self.gradients and torch.is_grad_enabled()
         for part in self._training:

@@ -20,7 +20,7 @@ Observations = Tensor | dict[str, Tensor]
 
 # A leaf's key is its path. A Tuple's places are named as in Minari's files.
 JOIN, PLACE = "::", "_index_"
-# The key of the observation itself, where a job keeps an agent's past beside it.
+# The key of the observation itself, where a job keeps an agent's history beside it.
 NOW = "_now"
 
 
@@ -52,6 +52,12 @@ def nested(flat: Any) -> Any:
     if groups.keys() == set(places):
         return tuple(nested(groups[place]) for place in places)
     return {head: nested(group) for head, group in groups.items()}
+
+
+def current(observations: Observations) -> Observations:
+    """The observations themselves, without any history that a job keeps beside them."""
+    own = {key.partition(JOIN)[2]: x for key, x in keyed(observations).items() if key.split(JOIN)[0] == NOW}
+    return own.get("", own) if own else observations
 
 
 def packed(values: Any, leading: int = 1) -> Array:

@@ -25,7 +25,7 @@ from torch_ope.demo import ENV, RUN
 from torch_ope.engine.cache import Cache
 from torch_ope.jobs import watching
 from torch_ope.jobs.job import Job
-from torch_ope.policies import arrivals
+from torch_ope.policies import new_checkpoints
 
 OPTIONS = {"features": "actor", "stochastic": True}
 
@@ -33,8 +33,8 @@ OPTIONS = {"features": "actor", "stochastic": True}
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
     monkeypatch.setattr(watching, "_POLL", 0.01)
-    monkeypatch.setattr(arrivals, "_SETTLED", 0.03)
-    monkeypatch.setattr(arrivals, "_PATIENCE", 0.05)
+    monkeypatch.setattr(new_checkpoints, "_SETTLED", 0.03)
+    monkeypatch.setattr(new_checkpoints, "_PATIENCE", 0.05)
 
 
 def saved(step):

@@ -1,6 +1,7 @@
 """CleanRL, d3rlpy, plain PyTorch and tables of actions. `scripts/make_fixtures.py` wrote `written/`."""
 
 import io
+import pickle
 import shutil
 import warnings
 from pathlib import Path
@@ -18,7 +19,7 @@ import torch_ope
 from torch_ope import InputError, check_features, check_policy, evaluate, load_policies
 from torch_ope.cli.main import main
 from torch_ope.features.layers import agent_layer
-from torch_ope.policies.weights import safe_load
+from torch_ope.policies.formats.weights import safe_load
 
 WRITTEN = Path(__file__).parents[1] / "written"
 EXPECTED = dict(np.load(WRITTEN / "expected.npz"))
@@ -248,3 +249,61 @@ def test_sound_policies_and_features_pass_their_checks(checkpoint):
 def test_the_checks_name_each_fault(check, function, message):
     with pytest.raises(InputError, match=message):
         check(function, "Pendulum-v1")
+
+
+@pytest.mark.parametrize("folder", sorted((WRITTEN / "old").iterdir()), ids=lambda folder: folder.name)
+def test_agents_of_old_releases_act_as_they_did(folder):
+    """`scripts/make_old_fixtures.py` wrote these."""
+    expected, (target,) = np.load(folder / "expected.npz"), load_policies(folder)
+    inputs, space = torch.tensor(expected["inputs"]), target.spaces.action if target.spaces else ANY
+    assert len(np.unique(expected["actions"])) > 2
+    np.testing.assert_allclose(target.sample(inputs, space), expected["actions"], atol=1e-4)
+    if "samples" in expected:
+        torch.manual_seed(0)
+        ours = load_policies(folder, stochastic=True)[0].sample(inputs[[0] * 8000], space).numpy()
+        np.testing.assert_allclose(np.quantile(ours, 0.275, 0), expected["samples"][5], atol=0.03)
+
+
+def test_d3rlpys_weights_need_their_config(tmp_path):
+    shutil.copy(WRITTEN / "old/d3rlpy-1.1.1-IQL/model_100.pt", tmp_path)
+    with pytest.raises(InputError, match=r"params\.json .* is not beside it"):
+        load_policies(tmp_path)
+
+
+def test_d3rlpy_2_weights_beside_their_config(tmp_path):
+    whole = pickle.loads((WRITTEN / "dqn.d3").read_bytes())
+    (tmp_path / "model.pt").write_bytes(whole["torch"])
+    (tmp_path / "params.json").write_text(whole["config"])
+    np.testing.assert_array_equal(load_policies(tmp_path)[0].sample(VECTORS, Discrete(4)), EXPECTED["dqn.d3"])
+
+
+@pytest.mark.parametrize("name", ["agent.pt", "agent.zip", "agent.pkl", "agent"])
+def test_a_d3rlpy_model_under_any_name(name, tmp_path):
+    path = shutil.copy(WRITTEN / "dqn.d3", tmp_path / name)
+    np.testing.assert_array_equal(load_policies(path)[0].sample(VECTORS, Discrete(4)), EXPECTED["dqn.d3"])
+    assert ("format", "a d3rlpy model") in torch_ope.inspect(path)[0].lines
+
+
+def test_a_whole_file_of_no_known_format_is_not_called_damaged(tmp_path):
+    (tmp_path / "notes.md").write_text("# Notes")
+    with pytest.raises(InputError, match=r"no known format.*ONNX"):
+        load_policies(tmp_path / "notes.md")
+
+
+def test_loaded_policies_move_as_copies(checkpoint, tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        SAVERS["dynamic.pt2"](make_network(), tmp_path / "a.pt2")
+    entries = [checkpoint, {"path": checkpoint, "epsilon": 0.5}, WRITTEN / "iql.d3", tmp_path / "a.pt2"]
+    loaded = load_policies(entries, allow_code=True)
+    moved = load_policies(loaded, "meta")
+    assert moved[0].policy is moved[1].policy
+    for targets, device in ((loaded, "cpu"), (moved, "meta")):
+        assert {w.device.type for target in targets for w in target.policy.state_dict().values()} == {device}
+    assert load_policies(loaded)[0].policy is loaded[0].policy
+
+
+def test_a_function_gets_its_inputs_on_the_cpu(monkeypatch):
+    asked, move = [], torch.Tensor.to
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, *args: asked.append(args[0]) or move(self, *args))
+    load_policies(lambda s: s)[0].output(VECTORS)
+    assert asked == [torch.device("cpu")]

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from torch_ope import InputError, check, evaluate, load_policies
 from torch_ope.data import inert_pickle
-from torch_ope.policies.loading import distinguishing_parts
+from torch_ope.policies.runs import distinguishing_parts
 
 
 def train(folder, algorithm=A2C, env_id="CartPole-v1", **normalize):

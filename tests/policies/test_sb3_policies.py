@@ -100,6 +100,18 @@ def test_samples_match_predict_in_distribution(name, tmp_path):
         assert np.mean(ours <= point + 1e-5) == pytest.approx(np.mean(theirs <= point + 1e-5), abs=0.04)
 
 
+@pytest.mark.parametrize("name", ["ppo-sde", "sac-sde"])
+def test_gsde_samples_as_with_a_new_noise_matrix_for_each_row(name, tmp_path):
+    model, env, observations = make_agent(name, tmp_path)
+    (target,), repeated = load_policies(tmp_path, stochastic=True), np.repeat(observations[:1], 4000, 0)
+    model.policy.reset_noise(4000)
+    theirs = model.predict(env.normalize_obs(repeated))[0].ravel()
+    ours = target.sample(torch.tensor(repeated), env.action_space).numpy().ravel()
+    assert theirs.std() > 0.05 and "afresh" in target.notes[0]
+    for point in np.quantile(theirs, np.linspace(0.05, 0.95, 10)):
+        assert np.mean(ours <= point + 1e-5) == pytest.approx(np.mean(theirs <= point + 1e-5), abs=0.04)
+
+
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "td3", "ars-linear"])
 def test_features_are_what_the_critics_head_reads(name, tmp_path):
     model, env, observations = make_agent(name, tmp_path)
@@ -165,7 +177,6 @@ def test_unsupported_agents_are_refused_by_name(tmp_path):
         "recurrent": RecurrentPPO("MlpLstmPolicy", DISCRETE),
         "extractor.*Halve": PPO("MlpPolicy", DISCRETE, policy_kwargs={"features_extractor_class": Halve}),
         "activation.*Sine": PPO("MlpPolicy", DISCRETE, policy_kwargs={"activation_fn": Sine}),
-        "gSDE": PPO("MlpPolicy", CONTINUOUS, use_sde=True),
     }.items():
         model.save(tmp_path / "model.zip")
         with pytest.raises(InputError, match=rf"model\.zip.*({reason})"):

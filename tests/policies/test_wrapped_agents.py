@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 from helpers import edit_zip
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3 import PPO
@@ -18,7 +18,7 @@ from torch import nn
 
 import torch_ope
 from torch_ope import InputError, evaluate, load_policies
-from torch_ope.data.past import Past
+from torch_ope.data.frame_history import FrameHistory
 from torch_ope.observations import to_tensors
 
 TIME_FEATURE = "sb3_contrib.common.wrappers.TimeFeatureWrapper"
@@ -82,10 +82,48 @@ def test_actions_in_an_environment_and_on_a_log_equal_the_librarys(env_id, timed
     assert np.ptp(expected) > 0.02
     log, (target,) = torch_ope.collect(env_id, tmp_path, 24), load_policies(tmp_path)
     np.testing.assert_allclose(log.actions, expected, atol=1e-5)
-    with_past, spaces = Past.of_all([target.past, Past(5, 20)]).added(log, log.spaces)
-    for column, shift in ((with_past.observations, 0), (with_past.next_observations, 1)):
+    with_history, spaces = FrameHistory.of_all([target.history, FrameHistory(5, 20)]).added(log, log.spaces)
+    for column, shift in ((with_history.observations, 0), (with_history.next_observations, 1)):
         found = target.sample(to_tensors(column[:7], "cpu"), spaces.action)
         np.testing.assert_allclose(found, expected[shift : 7 + shift], atol=1e-5)
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_a_goal_conditioned_agent_sees_the_time_in_its_observation(frames, tmp_path):
+    def make():
+        env = gymnasium.make("Drift-v0")
+        space = Dict({"observation": env.observation_space, "desired_goal": Box(-9, 9, (1,))})
+        return gymnasium.wrappers.TransformObservation(
+            env, lambda seen: {"observation": seen, "desired_goal": -seen[:1]}, space
+        )
+
+    normalized = VecNormalize(make_vec_env(make, wrapper_class=TimeFeatureWrapper), training=False)
+    normalized.obs_rms["observation"].mean += 2.5
+    normalized.save(tmp_path / "stats.pkl")
+    env = VecFrameStack(normalized, frames)
+    model = PPO("MultiInputPolicy", env, seed=0)
+    nn.init.normal_(model.policy.action_net.weight, std=0.1)
+    model.save(tmp_path / "model.zip")
+    seen, expected = env.reset(), []
+    for _ in range(8):
+        expected.append(model.predict(seen, deterministic=True)[0])
+        seen = env.step(expected[-1])[0]
+    entry = {"path": tmp_path, "time_feature": 8, "frame_stack": frames}
+    np.testing.assert_allclose(
+        torch_ope.collect(make(), entry, 8).actions, np.concatenate(expected), atol=1e-5
+    )
+
+    plain = lambda s: s["desired_goal"] * 0 + 0.25  # noqa: E731
+    log = torch_ope.collect(make(), plain, 2000, epsilon=1.0)
+    results = evaluate(log, [entry, plain], horizon=8, features="fourier")
+    assert [each.value for each in results] == pytest.approx([np.sum(expected), 2], abs=0.2)
+
+
+def test_an_atari_agent_takes_the_wrappers_frames(tmp_path):
+    expected = zoo_agent(tmp_path, "DriftImages-v0", False, 4)
+    config = OrderedDict(frame_stack=4, env_wrapper=["stable_baselines3.common.atari_wrappers.AtariWrapper"])
+    (tmp_path / "DriftImages-v0/config.yml").write_text(yaml.dump(config))
+    np.testing.assert_allclose(torch_ope.collect("DriftImages-v0", tmp_path, 8).actions, expected, atol=1e-5)
 
 
 def test_the_time_limit_is_the_one_that_training_had(tmp_path):

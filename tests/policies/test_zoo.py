@@ -13,26 +13,21 @@ from torch_ope import InputError, load_policies
 from torch_ope.data.environment import Environment
 from torch_ope.engine.simulation import true_value
 from torch_ope.linear.horizon import Horizon
-from torch_ope.observations import to_tensors
+from torch_ope.observations import packed, to_tensors
 
 ZOO = Path(os.environ.get("TORCH_OPE_ZOO", ""))
 pytestmark = pytest.mark.skipif("TORCH_OPE_ZOO" not in os.environ, reason="TORCH_OPE_ZOO is not set")
 
 
-def test_every_agent_acts_or_is_refused_for_a_named_reason():
-    loaded = 0
-    for path in sorted(ZOO.glob("*/*/*.zip")):
-        try:
-            (target,) = load_policies(path)
-        except InputError as error:
-            assert "not supported" in str(error) or "recurrent" in str(error)
-            continue
-        seen = np.array([target.spaces.observation.sample()])
-        seen = target.past.observations(lambda _, seen=seen: seen, np.zeros(1)) if target.past else seen
+def test_every_agent_acts():
+    paths = sorted(ZOO.glob("*/*/*.zip"))
+    assert paths
+    for path in paths:
+        (target,) = load_policies(path)
+        seen = packed(target.spaces.observation.sample(), 0)[None]
+        seen = target.history.observations(lambda _, seen=seen: seen, np.zeros(1)) if target.history else seen
         action = target.sample(to_tensors(seen, "cpu"), target.spaces.action)
         assert target.spaces.action.contains(action[0].numpy())
-        loaded += 1
-    assert loaded
 
 
 @pytest.mark.parametrize(
@@ -43,6 +38,17 @@ def test_agents_solve_their_tasks(env, solved):
     span = Horizon.of(environment.time_limit, None)
     returns = [true_value(environment, target, span, 30, 0, torch.device("cpu")).value for target in targets]
     assert min(returns) > solved
+
+
+def test_an_agent_of_the_first_her_class_takes_observation_and_goal():
+    path = ZOO / "her/FetchReach-v1_1/FetchReach-v1.zip"
+    if not path.exists():
+        pytest.skip("this copy of the zoo lacks it")
+    (target,), gripper = load_policies(path), torch.tensor([1.34, 0.75, 0.53])
+    for offset in 0.1 * torch.cat([torch.eye(3), -torch.eye(3)]):
+        seen = {"observation": torch.cat([gripper, torch.zeros(7)]), "desired_goal": gripper + offset}
+        seen = {key: part[None] for key, part in (seen | {"achieved_goal": gripper}).items()}
+        assert torch.cosine_similarity(target.sample(seen, target.spaces.action)[0, :3], offset, 0) > 0.7
 
 
 def test_an_agent_without_its_normaliser_is_refused(tmp_path):

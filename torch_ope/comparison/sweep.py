@@ -22,7 +22,7 @@ from torch_ope.jobs.table_support import is_small_table
 from torch_ope.modules import usual_precision
 from torch_ope.options.jobs import EvaluateOptions, OutputOptions, SweepOptions
 from torch_ope.options.signatures import takes
-from torch_ope.policies.loading import distinct
+from torch_ope.policies.runs import distinct
 from torch_ope.report.progress import progress_bars
 from torch_ope.results import Truth
 

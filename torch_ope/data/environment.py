@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from torch_ope.data.past import Past
+from torch_ope.data.frame_history import FrameHistory
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
 from torch_ope.observations import Array, packed
@@ -41,17 +41,17 @@ class _Episode:
 
 
 class Actor(NamedTuple):
-    """`act` maps a batch of observations, each with its `past`, to a batch of actions."""
+    """`act` maps a batch of observations, each with its `history`, to a batch of actions."""
 
     act: Callable[[Array], Array]
-    past: Past
+    history: FrameHistory
 
     def __call__(self, episodes: list[_Episode]) -> Array:
         def frame(lags: Array) -> Array:
             return np.stack([each.observations[-1 - lag] for each, lag in zip(episodes, lags, strict=True)])
 
         steps = np.array([len(episode.steps) for episode in episodes])
-        return self.act(self.past.observations(frame, steps) if self.past else frame(0 * steps))
+        return self.act(self.history.observations(frame, steps) if self.history else frame(0 * steps))
 
 
 class Environment:

@@ -33,7 +33,7 @@ def _actor(target: Target, environment: Environment, device: torch.device) -> Ac
         actions = space.decode(actions) if isinstance(space, Joint) else actions
         return actions.cpu().numpy().astype(raw(space).dtype, copy=False)
 
-    return Actor(act, target.past)
+    return Actor(act, target.history)
 
 
 def record(

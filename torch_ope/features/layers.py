@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch_ope.errors import InputError
 from torch_ope.modules import Frozen, copy_of
 from torch_ope.observations import Observations
-from torch_ope.policies.sb3 import SB3Policy
+from torch_ope.policies.formats.sb3.policy import SB3Policy
 from torch_ope.policies.target import Target
 
 

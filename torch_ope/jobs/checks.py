@@ -100,8 +100,10 @@ def check_policy(policy: PolicyLike, env: Any, action_space: Any = None) -> None
     spaces = _spaces(env, action_space)
     for target in load_policies(policy):
         observations = _sample(spaces.observation)
-        if target.past:
-            raise InputError(target.source, "it needs an episode's past", "Check it with collect")
+        if target.history:
+            raise InputError(
+                target.source, "it needs the steps before each observation", "Check it with collect"
+            )
         _check_function(_acting(target, spaces), [observations], target.source)
 
 

@@ -23,13 +23,14 @@ from torch_ope.observations import fields as parts_of
 from torch_ope.options.jobs import CommonOptions, TrainOptions
 from torch_ope.options.logs import LogOptions
 from torch_ope.policies import runs
-from torch_ope.policies.action_table import state_keys
 from torch_ope.policies.agent import Agent
-from torch_ope.policies.formats import kind_of
+from torch_ope.policies.formats import action_table
+from torch_ope.policies.formats.base import Checkpoint
+from torch_ope.policies.formats.registry import format_of
+from torch_ope.policies.formats.sb3.policy import SB3Policy
 from torch_ope.policies.loading import load_policies
-from torch_ope.policies.sb3 import SB3Policy
+from torch_ope.policies.normalizers import normalizers
 from torch_ope.policies.target import Target
-from torch_ope.policies.vec_normalize import normalizers
 from torch_ope.spaces import Spaces, describe
 
 Lines = Iterator[tuple[str, str]]
@@ -80,8 +81,8 @@ def _log_lines(log: Transitions, environment: Environment | None) -> Lines:
 
 def _policy_lines(target: Target) -> Lines:
     policy = target.policy
-    if target.path:
-        yield "format", kind_of(Path(target.path))[0]
+    if target.path and (found := format_of(Checkpoint(Path(target.path)))):
+        yield "format", found.name
     if isinstance(policy, SB3Policy):
         yield "policy", type(policy.agent).__name__
     if target.step is not None:
@@ -112,14 +113,16 @@ def _is_policy(entry: Any) -> bool:
     if not isinstance(entry, str | PathLike):
         return "path" in entry if isinstance(entry, Mapping) else callable(entry) or hasattr(entry, "predict")
     path = Path(entry).expanduser()
-    return path.suffix.lower() in runs.SUFFIXES or (path.is_dir() and not _is_log_folder(path))
+    if not path.is_file():
+        return not _is_log_folder(path) if path.is_dir() else path.suffix.lower() in runs.SUFFIXES
+    return format_of(Checkpoint(path)) not in (None, action_table.FILE)
 
 
 def _write_states(logs: list[Transitions], path: Path) -> int:
     """Every state at which an evaluation asks a policy for its action."""
     columns = [(log.observations, log.next_observations, log.start_observations) for log in logs]
     states = np.concatenate([column for each in columns for column in each if column is not None])
-    _, first = np.unique(state_keys(list(parts_of(states).values())), return_index=True)
+    _, first = np.unique(action_table.state_keys(list(parts_of(states).values())), return_index=True)
     save_arrays({"observations": states[np.sort(first)]}, path)
     return len(first)
 

@@ -125,7 +125,7 @@ class Inputs:
 
     def job(self, targets: list[Target]) -> Job:
         with seeded(self.settings.seed, self.device):
-            log, spaces = conform(self.log, targets, self._environment, self.settings, self.device)
+            log, spaces, targets = conform(self.log, targets, self._environment, self.settings, self.device)
         if ranks.count() > 1:
             options = replace(self.settings, starts=None, factory=None, device=None, normalizer=None)
             ranks.check_alike((log.digest, options, [(target.name, target.step) for target in targets]))

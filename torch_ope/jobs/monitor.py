@@ -20,7 +20,8 @@ from torch_ope.modules import unnoticed
 from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.options.signatures import method_takes
 from torch_ope.options.validation import check_number
-from torch_ope.policies.loading import PolicyLike, distinct
+from torch_ope.policies.loading import PolicyLike
+from torch_ope.policies.runs import distinct
 from torch_ope.policies.target import Target
 from torch_ope.report import tensorboard
 from torch_ope.report.progress import progress_bars

@@ -13,7 +13,7 @@ from torch_ope.jobs.arguments import WatchArguments
 from torch_ope.jobs.series import Series
 from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.options.signatures import takes
-from torch_ope.policies.arrivals import Arrivals
+from torch_ope.policies.new_checkpoints import NewCheckpoints
 from torch_ope.policies.target import Target
 from torch_ope.report.folder import check_results_folder, update_results
 from torch_ope.report.progress import progress_bars
@@ -71,20 +71,24 @@ class _Ledger:
         return results
 
 
-def _new(arrivals: Arrivals, series: Series, ledger: _Ledger) -> dict[str, Target]:
+def _new(new_checkpoints: NewCheckpoints, series: Series, ledger: _Ledger) -> dict[str, Target]:
     found = {}
-    for path in arrivals.ready():
+    for path in new_checkpoints.ready():
         try:
             if (key := _key(path)) not in ledger.estimates:
                 [found[key]] = series.inputs.load(path)
-            arrivals.taken(path)
+            new_checkpoints.taken(path)
         except InputError as error:
-            arrivals.failed(path, error)
+            new_checkpoints.failed(path, error)
     return found
 
 
 def _scored(
-    targets: dict[str, Target], arrivals: Arrivals, series: Series, ledger: _Ledger, progress: bool
+    targets: dict[str, Target],
+    new_checkpoints: NewCheckpoints,
+    series: Series,
+    ledger: _Ledger,
+    progress: bool,
 ) -> dict[str, Estimate]:
     """Once a run has an estimate, a checkpoint that fails, as a diverged one does, does not end the watch."""
     while targets:
@@ -96,7 +100,7 @@ def _scored(
             rest = {key: target for key, target in targets.items() if target.source != error.args[0]}
             if len(rest) == len(targets) or not (rest or ledger.estimates):
                 raise
-            arrivals.failed(Path(error.args[0]), error)
+            new_checkpoints.failed(Path(error.args[0]), error)
             targets = rest
     return {}
 
@@ -111,8 +115,8 @@ def watch(given: WatchArguments) -> Iterator[Results]:
     if out is None:
         raise InputError("--watch", "it has nowhere to keep its estimates", "Give --out")
     watched = Path(given.folder).expanduser()
-    arrivals, series = (
-        Arrivals(watched, say),
+    new_checkpoints, series = (
+        NewCheckpoints(watched, say),
         Series(given.data, given.features, given.only(EvaluateOptions), out),
     )
     place = Path(out).expanduser()
@@ -122,15 +126,15 @@ def watch(given: WatchArguments) -> Iterator[Results]:
         yield ledger.written
     while True:
         if fresh := _scored(
-            ledger.placed(_new(arrivals, series, ledger)), arrivals, series, ledger, progress
+            ledger.placed(_new(new_checkpoints, series, ledger)), new_checkpoints, series, ledger, progress
         ):
             yield ledger.add(fresh)
-        if fresh or arrivals.busy:
+        if fresh or new_checkpoints.busy:
             last = time.monotonic()
         elif idle is not None and time.monotonic() - last >= idle:
             break
         time.sleep(_POLL)
-    for error in arrivals.failures.values():
+    for error in new_checkpoints.failures.values():
         raise error
     if not ledger.estimates:
         raise InputError(

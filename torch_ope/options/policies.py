@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch_ope.limits import MOST_FRAMES
@@ -26,6 +27,7 @@ class PolicySpec:
         frame_stack: The number of observations that the agent sees at once.
         time_feature: The time limit T of an agent that sees 1 - t/T after its observation.
         stack_axis: Where the agent takes a stack of frames that the log has on its first axis: first or last.
+        action_units: Whether continuous actions are scaled to [-1, 1], or as-is in the environment's units.
         wrapped: The log was recorded through the agent's RL Zoo wrappers, so none is applied again.
     """
 
@@ -43,6 +45,7 @@ class PolicySpec:
     time_feature: int | None = None
     wrapped: bool | None = None
     stack_axis: str | None = None
+    action_units: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("step", "epsilon", "action_noise", "frame_stack", "time_feature"):
@@ -52,6 +55,8 @@ class PolicySpec:
                     object.__setattr__(self, name, int(text) if text.isdecimal() else float(text))
         if self.stack_axis is not None:
             check_choice("stack_axis", self.stack_axis, ("first", "last"))
+        if self.action_units is not None:
+            check_choice("action_units", self.action_units, ("scaled", "as-is"))
         check_number("step", self.step, 0, whole=True)
         check_number("epsilon", self.epsilon, 0, 1)
         check_number("action_noise", self.action_noise, 0)
@@ -59,3 +64,9 @@ class PolicySpec:
         check_number("time_feature", self.time_feature, 1, whole=True)
         for name in ("stochastic", "allow_code", "wrapped"):
             check_flag(name, getattr(self, name))
+
+    @property
+    def normalizer_file(self) -> Path | None:
+        """The normaliser that the user named, if it is a file."""
+        name = str(self.normalizer or "none")
+        return None if name.lower() == "none" else Path(name).expanduser()

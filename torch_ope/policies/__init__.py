@@ -1,1 +1,1 @@
-"""Policies: the protocol, the checkpoint loaders, and the discovery of a run's checkpoints."""
+"""Policies: what they are, how they are loaded, and whether they fit a log."""

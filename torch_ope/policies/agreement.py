@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.distributions import Categorical
 
 from torch_ope.data.environment import Environment
-from torch_ope.data.past import Past
+from torch_ope.data.frame_history import FrameHistory
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
 from torch_ope.observations import to_tensors
 from torch_ope.options.jobs import TrainOptions
 from torch_ope.policies.agent import Agent
-from torch_ope.policies.mistakes import check_raw, check_stack_axis, check_unnormalised, in_action_units
+from torch_ope.policies.mistakes import check_raw, in_action_units, with_known_units
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Joint, ObservationSpace, Spaces, box, is_turned, subspaces
 
@@ -67,27 +67,27 @@ def conform(
     environment: Environment | None,
     options: TrainOptions,
     device: torch.device,
-) -> tuple[Transitions, Spaces]:
-    """The log in the agreed spaces, unless it is in doubt. Where nothing declares any, they are guessed."""
+) -> tuple[Transitions, Spaces, list[Target]]:
+    """The log, the spaces and the targets, made to agree. Spaces that nothing declares are guessed."""
     for doubt in log.doubts or ():
         raise InputError(log.source, doubt.cause, doubt.remedy)
     for target in targets:
-        check_stack_axis(log, target)
+        if isinstance(target.policy, Agent):
+            target.policy.check_log(log, target.source)
     spaces, owner = declared_spaces(targets, environment, log) or _guess(log, targets, device)
     declared, collected = log.spaces is not None, bool(log.spaces and log.spaces.env)
     log = log.conformed(spaces, owner)
     if isinstance(spaces.action, Box):
         log = in_action_units(log, spaces.action, owner, options.actions, declared)
+        targets = [with_known_units(target, log, spaces.action, device) for target in targets]
     if not collected:
         check_raw(log, spaces, owner, targets, options)
-    for target in targets:
-        check_unnormalised(log, target)
-    if past := Past.of_all(target.past for target in targets):
-        log, spaces = past.added(log, spaces)
+    if history := FrameHistory.of_all(target.history for target in targets):
+        log, spaces = history.added(log, spaces)
     for target in targets:
         # A policy that does not fit should fail now, and not after the others' work.
         target.sample(to_tensors(log.observations[:3], device), spaces.action)
-    return log, spaces
+    return log, spaces, targets
 
 
 def _guess(log: Transitions, targets: list[Target], device: torch.device) -> tuple[Spaces, str]:

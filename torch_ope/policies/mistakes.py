@@ -9,21 +9,17 @@ from gymnasium.spaces import Box
 
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
-from torch_ope.observations import Array, fields, thinned
+from torch_ope.observations import Array, fields, thinned, to_tensors
 from torch_ope.options.jobs import TrainOptions
 from torch_ope.policies.agent import Agent
-from torch_ope.policies.normalizer_search import REMEDY
-from torch_ope.policies.sb3 import SB3Policy
+from torch_ope.policies.normalizers import normalizers
 from torch_ope.policies.target import Target
-from torch_ope.policies.vec_normalize import normalizers
-from torch_ope.spaces import Spaces, subspaces, unscaled
+from torch_ope.spaces import Spaces, box, subspaces, unscaled
 
 _SAMPLE = 4096
 # A gain in log density, for each number of an observation.
 _CLEARLY = 0.3
-# A step is impossible where it is this many times as far from the expected as any in the log.
-_BEYOND = 3
-_FEWEST_STARTS = 10
+_FAR_CLOSER = 3
 
 
 def in_action_units(log: Transitions, space: Box, owner: str, how: str, declared: bool) -> Transitions:
@@ -53,6 +49,36 @@ def in_action_units(log: Transitions, space: Box, owner: str, how: str, declared
         cause = f"its actions reach 1 and never pass it, as if scaled from {bounds}"
         raise InputError(log.source, cause, "Pass --actions scaled if they are, or else --actions as-is")
     return log
+
+
+def with_known_units(target: Target, log: Transitions, space: Box, device: torch.device) -> Target:
+    """`target`, with the log's word on whether its actions are scaled to [−1, 1], where that was unknown.
+
+    A reading is taken if the logged actions follow it far more closely than the other, and than chance.
+    """
+    if target.scaled is not None:
+        return target
+    observations, logged = (thinned(column, _SAMPLE) for column in (log.observations, log.actions))
+    plain = replace(target, scaled=False, epsilon=0.0, action_noise=0.0)
+    outputs = plain.sample(to_tensors(observations, device), box(space.shape, "")).numpy(force=True)
+    fills_unit_range = not space.is_bounded() and 0.9 < np.abs(logged).max() <= 1.0001
+    if np.abs(outputs).max() > 1.001 or fills_unit_range:
+        return replace(target, scaled=False)
+
+    def distance(actions: Array) -> float:
+        return float(np.quantile(np.abs(actions - logged).reshape(len(logged), -1).mean(1), 0.25))
+
+    readings = {False: outputs.clip(space.low, space.high)}
+    if space.is_bounded():
+        readings[True] = unscaled(outputs, space)
+    for scaled, actions in readings.items():
+        shuffled = np.random.default_rng(0).permutation(actions)
+        if _FAR_CLOSER * distance(actions) < min(
+            map(distance, [shuffled, readings.get(not scaled, shuffled)])
+        ):
+            note = "its actions were rescaled from [-1, 1] to their bounds, as the logged actions bear out"
+            return replace(target, scaled=scaled, notes=target.notes + (note,) * scaled)
+    return target
 
 
 def _fit(values: Array, mean: Array | float, std: Array | float) -> float:
@@ -103,70 +129,3 @@ def check_raw(
                 "Log raw ones. If these are what the policies' networks take, pass --normalizer none; "
                 "if they are raw, pass --observations as-is",
             )
-
-
-def _can_follow(before: Array, after: Array, rows: Array, following: Array, starts: Array) -> Array:
-    """Whether each of `after` could be the step after `before`, or a reset, going by the log's `rows`."""
-    middle, scale = rows.mean(0), rows.std(0) + 1e-9
-    before, after, rows, following, starts = (
-        (x - middle) / scale for x in (before, after, rows, following, starts)
-    )
-    margin = np.ptp(rows, axis=0) / 2
-    unknown = ((before < rows.min(0) - margin) | (before > rows.max(0) + margin)).any(1)
-
-    inputs, own = (np.pad(x, ((0, 0), (0, 1)), constant_values=1) for x in (rows, before))
-    change = np.linalg.lstsq(inputs, following - rows, rcond=1e-4)[0]
-    tolerance = _BEYOND * np.abs(following - rows - inputs @ change).max(0) + 0.1
-    stepped = (np.abs(after - before - own @ change) <= tolerance).all(1)
-
-    known = torch.as_tensor(thinned(starts if len(starts) >= _FEWEST_STARTS else rows, 1024))
-    spacing = torch.cdist(known, known).fill_diagonal_(torch.inf).amin(1).max()
-    reset = (torch.cdist(torch.as_tensor(after), known).amin(1) <= _BEYOND * spacing + 1e-3).numpy()
-    return unknown | stepped | reset
-
-
-def check_unnormalised(log: Transitions, target: Target) -> None:
-    """Refuse an off-policy agent whose last two observations are one, before and after a lost normaliser."""
-    policy = target.policy
-    if not isinstance(policy, SB3Policy) or policy.unproven is None or policy.wrappers.frames > 1:
-        return
-    last = policy.unproven
-    columns = [fields(thinned(x, _SAMPLE)) for x in (log.observations, log.next_observations, log.starts)]
-    for key in columns[0].keys() & last.seen.keys() & last.original.keys():
-        rows, following, starts = (column[key] for column in columns)
-        if rows.ndim != 2 or rows.dtype.kind != "f" or len(rows) < max(100, 4 * rows.shape[1]):
-            continue
-        # A time feature comes last.
-        before, after = (each[key][:, : rows.shape[1]] for each in (last.original, last.seen))
-        if _can_follow(before, after, rows.astype(float), following, starts).mean() <= 0.5:
-            cause = (
-                "it seems to have been trained with VecNormalize, whose file is missing: "
-                f"its last input could not follow its last raw observation in {log.source}"
-            )
-            raise InputError(target.source, cause, REMEDY)
-
-
-def _is_stacked_first(log: Transitions) -> bool:
-    """Whether each step moves the frames of an observation along its first axis, as FrameStackObservation."""
-    now, following = (thinned(x, 256) for x in (log.observations, log.next_observations))
-    return np.array_equal(now[:, 1:], following[:, :-1]) and not np.array_equal(now, following)
-
-
-def check_stack_axis(log: Transitions, target: Target) -> None:
-    """Refuse where the shapes cannot show whether an agent takes the log's stack of frames first or last."""
-    policy, shape = target.policy, log.observations.shape[1:]
-    if not isinstance(policy, SB3Policy) or len(shape) < 2 or len(set(shape)) > 1:
-        return
-    if policy.wrappers.stack_axis is None and len(shape) == 3 and _is_stacked_first(log):
-        cause = (
-            f"{log.source} has a stack of {shape[0]} frames on its first axis, and the shape {shape} "
-            "does not show on which axis this agent takes it"
-        )
-        remedy = (
-            "Give it as {path: ..., stack_axis: last} if it was trained with VecFrameStack, "
-            "or with stack_axis: first if it took them as logged; leave out frame_stack"
-        )
-        raise InputError(target.source, cause, remedy)
-    if policy.wrappers.stack_axis == "last" and not _is_stacked_first(log):
-        cause = f"stack_axis would move a stack of frames, but {log.source} has none on its first axis"
-        raise InputError(target.source, cause, "Leave stack_axis out")

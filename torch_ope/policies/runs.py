@@ -1,22 +1,19 @@
-"""Finding a run's checkpoints, and their training steps, by their file names."""
+"""Runs: the checkpoints in a folder, and names that tell several runs' checkpoints apart."""
 
-import re
-from pathlib import Path
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePath
 
 from torch_ope.errors import InputError
+from torch_ope.policies.formats import action_table
+from torch_ope.policies.formats.file_names import files_in, series
+from torch_ope.policies.formats.registry import FILES
+from torch_ope.policies.target import Target
 
-TORCH_SUFFIXES = (".pt2", ".safetensors", ".pt", ".pth")
-SUFFIXES = (".zip", ".d3", ".cleanrl_model", *TORCH_SUFFIXES)
-_CHECKPOINT = re.compile(r"(?P<prefix>.*)_(?P<step>\d+)_steps")
-
-
-def files_in(folder: Path, suffix: str) -> list[Path]:
-    # Hidden files include the `._name.zip` that macOS leaves beside each file that it copies.
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if path.suffix.lower() == suffix and not path.name.startswith(".") and not path.is_dir()
-    )
+# A table in a run's folder is far more often a log, or the run's statistics, than a policy.
+SUFFIXES = tuple(suffix for each in FILES if each is not action_table.FILE for suffix in each.suffixes)
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -35,19 +32,39 @@ def checkpoints_in(folder: Path) -> list[Path]:
     raise InputError(folder, "it holds no .zip checkpoints, nor any other kind", remedy)
 
 
-def numbered_step(checkpoint: Path) -> int | None:
-    """The number that ends a name such as model_5000.d3, unless it is a version or a fraction."""
-    match = re.search(r"(?<![\d.v])(\d+)(_steps)?$", checkpoint.stem)
-    return int(match[1]) if match else None
+def run_of(checkpoint: Path) -> Path:
+    """The checkpoint's folder, followed by its prefix where the folder holds several CheckpointCallbacks'."""
+    folder = Path(os.path.normpath(checkpoint.absolute())).parent
+    several = len({series(path) for path in folder.glob("*_steps.zip")}) > 1
+    return folder / series(checkpoint) if several else folder
 
 
-def named_step(checkpoint: Path) -> int | None:
-    """The step in a CheckpointCallback file name."""
-    match = _CHECKPOINT.fullmatch(checkpoint.stem)
-    return int(match["step"]) if match else None
+def with_distinct_names(targets: list[Target]) -> list[Target]:
+    """Where runs share a name, put each file's folder before its name. Then number any that still clash."""
+    names = [target.name for target in targets]
+    folders = {i: Path(target.path).resolve().parent for i, target in enumerate(targets) if target.path}
+    homes: dict[str, set[Path]] = {}
+    for i, folder in folders.items():
+        homes.setdefault(names[i], set()).add(folder)
+    clashing = [folder for found in homes.values() if len(found) > 1 for folder in found]
+    for i, folder in folders.items() if clashing else ():
+        if len(homes[names[i]]) > 1 or names[i].startswith(Path(targets[i].source).stem):
+            names[i] = "/".join([*distinguishing_parts(folder, clashing), names[i]])
+    return [replace(target, name=name) for target, name in zip(targets, distinct(names), strict=True)]
 
 
-def series(checkpoint: Path) -> str:
-    """The prefix that a CheckpointCallback gave its files, which tells apart two runs in one folder."""
-    match = _CHECKPOINT.fullmatch(checkpoint.stem)
-    return match["prefix"] if match else ""
+def distinguishing_parts(folder: PurePath, among: Sequence[PurePath]) -> list[str]:
+    """The parts of `folder` below what those folders share. On two Windows drives they share nothing."""
+    levels = zip(*(other.parts for other in among), strict=False)
+    shared = tuple(part for part, *_ in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
+    parts = folder.parts[len(shared) :] if folder.parts[: len(shared)] == shared else folder.parts[-1:]
+    return [part.strip(":\\/") for part in parts]
+
+
+def distinct(names: list[str]) -> list[str]:
+    """With a number after each repeat."""
+    taken: dict[str, None] = {}
+    for name in names:
+        numbered = (name if number == 1 else f"{name} #{number}" for number in itertools.count(1))
+        taken[next(each for each in numbered if each not in taken)] = None
+    return list(taken)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Independent, TransformedDistribution
 from torch.nn.functional import one_hot
 
-from torch_ope.data.past import Past
+from torch_ope.data.frame_history import FrameHistory
 from torch_ope.errors import InputError
 from torch_ope.modules import Frozen
 from torch_ope.observations import Observations, parts
@@ -52,7 +52,10 @@ def _joint_probabilities(output: Any, counts: list[int]) -> Tensor | None:
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """One policy to evaluate. `run` names the curve that it is a point of."""
+    """One policy to evaluate. `run` names the curve that it is a point of.
+
+    `scaled` is whether its continuous actions are in [−1, 1], to be rescaled; None where that is not known.
+    """
 
     policy: Policy
     name: str
@@ -65,6 +68,7 @@ class Target:
     path: str | None = None
     normalizer: str | None = None
     notes: tuple[str, ...] = ()
+    scaled: bool | None = False
 
     @property
     def source(self) -> str:
@@ -75,12 +79,12 @@ class Target:
         return self.stochastic or self.epsilon > 0 or self.action_noise > 0
 
     @property
-    def past(self) -> Past:
-        return self.policy.past if isinstance(self.policy, Agent) else Past()
+    def history(self) -> FrameHistory:
+        return self.policy.history if isinstance(self.policy, Agent) else FrameHistory()
 
     @cached_property
     def _network(self) -> Frozen:
-        return Frozen(self.policy, self.source)
+        return Frozen(self.policy, self.source, default_device=torch.device("cpu"))
 
     def output(self, observations: Observations, known: Any = None) -> Any:
         """What the policy returns, before any noise: a tensor, a distribution, or several `Categorical`s.
@@ -128,6 +132,17 @@ class Target:
             raise self._misfit(scores, space)
         return (1 - self.epsilon) * chosen.to(given.device, torch.float32) + self.epsilon / n
 
+    def _needs_rescaling(self, space: Box) -> bool:
+        if self.scaled is False or ((space.low == -1).all() and (space.high == 1).all()):
+            return False
+        if self.scaled is None:
+            cause = "its ONNX graph may act in [-1, 1] or in the environment's units, and nothing shows which"
+            remedy = "Give it as {path: ..., action_units: scaled} for a SAC or TD3 actor, or else with as-is"
+            raise InputError(self.source, cause, remedy)
+        if not space.is_bounded():
+            raise InputError(self.source, "scaled actions need the bounds to rescale them to", "Pass --env")
+        return True
+
     def draws(self, observations: Observations, space: Box, count: int, known: Any = None) -> Tensor:
         """`count` continuous actions for each observation, [count, N, *shape]."""
         if (self.epsilon or self.action_noise) and not space.is_bounded():
@@ -145,6 +160,8 @@ class Target:
             raise self._misfit(actions[0], space)
         actions = actions.to(given.device, torch.float32).reshape(-1, *shape).expand(count, *shape)
         low, high = (torch.as_tensor(bound).to(actions) for bound in (space.low, space.high))
+        if self._needs_rescaling(space):
+            actions = low + (actions + 1) / 2 * (high - low)
         actions = actions.clamp(low, high)
         if self.action_noise:
             noise = torch.randn_like(actions) * (self.action_noise * (high - low) / 2)
