@@ -79,7 +79,8 @@ def adjust_threads() -> None:
     limit.undo.close()
     if count < limit.most:
         # `torch.set_num_threads` would also change MKL's settings, for good.
-        limit.undo.enter_context(limit.pools.limit(limits=count))
+        lowered = {pool["prefix"]: min(pool["num_threads"], count) for pool in limit.pools.info()}
+        limit.undo.enter_context(limit.pools.limit(limits=lowered))
 
 
 @contextmanager

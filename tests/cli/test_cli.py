@@ -71,7 +71,7 @@ def test_flags_and_a_config_file_equal_the_python_api(checkpoint, tmp_path, caps
         ("--data missing.npz", "missing.npz: no such file"),
         ("--data job.yaml", "not a log's format"),
         ("--policies missing.zip", "missing.zip: no such file"),
-        ("--policies job.yaml", "job.yaml: cannot be read as a Stable-Baselines3 checkpoint"),
+        ("--policies job.yaml", "job.yaml: it is in no known format"),
         ("--policies '{path: a.zip, epsilo: 1}'", "'epsilo' is not an option"),
         ("--config job.yaml", "gama"),
         ("--config binary.yaml", "binary.yaml"),

@@ -9,9 +9,10 @@ import pandas as pd
 import pytest
 import torch
 from helpers import constant, linear_system_log
-from stable_baselines3 import DQN, SAC
+from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.noise import NormalActionNoise
 
 import torch_ope
 
@@ -91,3 +92,13 @@ def test_a_monitor_follows_a_log_of_each_growing_form(form):
     across = torch_ope.difference(results, "step 800", "step 400")
     assert across.interval[1] - across.value == pytest.approx(np.hypot(*half_widths[:2]))
     assert results.covariance[1][2] > 0 and sum(policy.p_best for policy in results) == pytest.approx(1)
+
+
+def test_an_agents_own_buffer_is_read_in_its_units_however_gently_it_acts():
+    model = TD3("MlpPolicy", "Pendulum-v1", learning_starts=0, train_freq=300, gradient_steps=0, seed=0)
+    model.action_noise = NormalActionNoise(np.zeros(1), np.full(1, 0.05))
+    callback = torch_ope.EstimateCallback(model.replay_buffer, 300, action_noise=0.05, **FIXED)
+    model.learn(600, callback)
+    assert np.abs(model.replay_buffer.actions).max() < 0.9
+    wanted = torch_ope.evaluate(model.replay_buffer, model, actions="scaled", action_noise=0.05, **FIXED)
+    assert len(callback.results) == 2 and callback.results[1].interval == wanted[0].interval

@@ -1,9 +1,10 @@
 """Estimates from inside Stable-Baselines3's `learn`."""
 
 import warnings
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from os import PathLike
 
+from gymnasium.spaces import Box
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import TensorBoardOutputFormat
 from torch.utils.tensorboard import SummaryWriter
@@ -46,16 +47,24 @@ class EstimateCallback(BaseCallback):
         super().__init__()
         check_number("every", given.every, 1, whole=True)
         self._wrappers = {"frame_stack": given.frame_stack, "time_feature": given.time_feature}
-        options = vars(given.only(EvaluateOptions))
-        self._monitor = Monitor(given.data, given.writer, features=given.features, **options)
-        self._every, self._last = given.every, 0
+        self._given, self._last = given, 0
+        self._monitor = self._new_monitor(given.writer)
         self._own_writer = self._monitor.writer
+
+    def _new_monitor(self, writer: SummaryWriter | str | PathLike[str] | None) -> Monitor:
+        given = self._given
+        return Monitor(given.data, writer, features=given.features, **vars(given.only(EvaluateOptions)))
 
     @property
     def results(self) -> Results:
         return self._monitor.results
 
     def _on_training_start(self) -> None:
+        own_buffer = self._given.data is getattr(self.model, "replay_buffer", None)
+        if own_buffer and isinstance(self.model.action_space, Box) and self._given.actions == "auto":
+            # The agent stores its actions in [-1, 1], which the rows alone may not show.
+            self._given = replace(self._given, actions="scaled")
+            self._monitor = self._new_monitor(None)
         writers = [
             each.writer for each in self.logger.output_formats if isinstance(each, TensorBoardOutputFormat)
         ]
@@ -80,7 +89,7 @@ class EstimateCallback(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         # Here the agent has just learned from all its steps so far.
-        if self.model.num_timesteps // self._every > self._last // self._every:
+        if self.model.num_timesteps // self._given.every > self._last // self._given.every:
             self._evaluate()
 
     def _on_step(self) -> bool:

@@ -18,7 +18,10 @@ _REMEMBERED = 16
 
 
 class Series:
-    """Learned features are trained again each time the count of policies doubles, on a spread of them."""
+    """Evaluates policies on one log as they come.
+
+    Learned features are trained again each time the count of policies doubles, on a spread of them.
+    """
 
     @usual_precision()
     def __init__(
@@ -41,11 +44,12 @@ class Series:
 
     @usual_precision()
     def check(self, target: Target) -> None:
+        """Raise an `InputError` if `target` does not fit the log or the features."""
         job = self.inputs.job([target])
         job.check(job.resolve(self._setting)[0], job.pipeline(self._options))
 
     def _prepared(self, job: Job, generation: int, stage: Stage) -> tuple[Pipeline, Representation]:
-        """The network is kept on disk for a restart, in place of the one before."""
+        """The pipeline and the trained features. These are stored for a restart, in place of the last."""
         [features] = job.resolve(self._setting)
         folder, trained_for = (
             self.inputs.folder,
@@ -56,7 +60,7 @@ class Series:
 
     @usual_precision()
     def estimates(self, targets: list[Target], done: int, stage: Stage) -> list[Estimate]:
-        """Of the `targets` that follow `done` others."""
+        """The estimates of `targets`, which come after `done` other policies."""
         job, generation = self.inputs.job(targets), (done + len(targets)).bit_length()
         if self._ready and self._ready[0].spaces.difference(job.spaces):
             self._ready, self._earlier = None, []
