@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 import torch_ope
 from torch_ope import InputError, evaluate
-from torch_ope.data import d4rl, streaming
+from torch_ope.data import streaming
 from torch_ope.data.blocks import sampled_blocks
+from torch_ope.data.formats.named_arrays import to_arrays
 from torch_ope.data.sources import read_log
-from torch_ope.data.transitions import STREAMED
+from torch_ope.data.streaming import STREAMED
 from torch_ope.demo import RUN
 from torch_ope.features.learning import experience
 from torch_ope.options.logs import LogOptions
@@ -110,7 +111,7 @@ def test_a_stored_column_indexes_as_an_array_does(index, cut, width):
 
 
 def written(kind, log, folder):
-    arrays = d4rl.to_arrays(log)
+    arrays = to_arrays(log)
     if kind in ("npy", "memmap"):
         for name, array in arrays.items():
             np.save(folder / f"{name}.npy", array)

@@ -27,7 +27,7 @@ from stable_baselines3.common.save_util import save_to_pkl
 import torch_ope
 from torch_ope import InputError, evaluate, load_log, save_log
 from torch_ope.cli.main import main
-from torch_ope.data.d4rl import to_arrays
+from torch_ope.data.formats.named_arrays import to_arrays
 
 TESTS = Path(__file__).parents[1]
 LOG = torch_ope.collect("Pendulum-v1", constant(0.0), 900, epsilon=1.0)

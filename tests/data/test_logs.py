@@ -106,7 +106,7 @@ def changed(name, row, value):
         (episodes() | {"next_observations": np.zeros((12, 2))}, r"'next_observations' has shape \(2,\)"),
         (episodes() | {"actions": np.array(["left"] * 12)}, "'actions' is <U4"),
         ({name: array[:0] for name, array in episodes().items()}, "empty"),
-        (episodes() | {"torch_ope_format": 2}, "newer"),
+        (episodes() | {"torch_ope_format": 99}, "newer"),
     ],
 )
 def test_bad_arrays_are_named(tmp_path, arrays, message):

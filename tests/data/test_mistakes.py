@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import torch_ope
 from torch_ope import InputError, Transitions, evaluate, load_log
-from torch_ope.data.d4rl import to_arrays
+from torch_ope.data.formats.named_arrays import to_arrays
 
 LOG = torch_ope.collect("Pendulum-v1", constant(0.0), 3000, epsilon=1.0)
 ARRAYS = dict(list(to_arrays(LOG).items())[:6])

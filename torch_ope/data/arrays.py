@@ -1,20 +1,51 @@
-"""`.npz` and HDF5 files as mappings, which read an array only when it is asked for and fits in memory."""
+"""Files of arrays: telling their type, and opening them as mappings that read only what is asked for."""
 
 import io
 import math
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torch_ope.data.streaming import on_disk
+from torch_ope.data import streaming
 from torch_ope.errors import InputError, reading
 from torch_ope.limits import Budget
 
 _MOST_COMPRESSED = 2000
+_NPY = "[!.]*.npy"
+_SIGNATURES = {b"PK\x03\x04": "npz", b"\x89HDF": "HDF5", b"PAR1": "Parquet", b"\x80": "pickle", b'{"': "JSON"}
+SUFFIXES = {".npz": "npz", ".hdf5": "HDF5", ".h5": "HDF5", ".parquet": "Parquet", ".pkl": "pickle"}
+SUFFIXES |= {".json": "JSON", ".csv": "CSV", ".tsv": "CSV", ".txt": "CSV"}
+
+
+def file_type(path: Path) -> str | None:
+    """The type that a file's first bytes show, or else its suffix. None for any other file, or no file."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        head = file.read(4)
+    shown = (kind for signature, kind in _SIGNATURES.items() if head.startswith(signature))
+    return next(shown, SUFFIXES.get(path.suffix.lower()))
+
+
+def natural_order(name: object) -> list[Any]:
+    """A key that sorts part-2 before part-10."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(name))]
+
+
+def parts_in(folder: Path, kind: str) -> list[Path]:
+    """The files of that type in a folder and its `key=value` subfolders, in order, but for hidden ones."""
+    found = []
+    for path in sorted(folder.glob("[!._]*"), key=natural_order):
+        if path.is_dir() and "=" in path.name and not path.is_symlink():
+            found += parts_in(path, kind)
+        elif file_type(path) == kind:
+            found.append(path)
+    return found
 
 
 class _Lazy(Mapping[str, Any]):
@@ -70,7 +101,7 @@ class _Hdf5(_Lazy):
         # A small file can declare any size, and streaming that would never end.
         if dataset.ndim and self._largest < dataset.nbytes <= _MOST_COMPRESSED * item.get_storage_size():
             # With a handle of its own, which outlives this one.
-            return on_disk(h5py.File(self._path, "r")[dataset.name], self._path)
+            return streaming.on_disk(h5py.File(self._path, "r")[dataset.name], self._path)
         self._budget.take(dataset.nbytes)
         return dataset[()]
 
@@ -104,11 +135,19 @@ def new_hdf5(path: Path) -> Iterator[Any]:
     path.write_bytes(content.getbuffer())
 
 
-def npy_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[!.]*.npy"))
-
-
 def open_npy(path: Path) -> Any:
     """A memory map, which never holds a pickle."""
     with reading(path, "an array"):
         return np.lib.format.open_memmap(path, "r")
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether `open_arrays` can open it."""
+    return file_type(path) in ("npz", "HDF5") or any(path.glob(_NPY))
+
+
+def open_arrays(path: Path) -> AbstractContextManager[Mapping[str, Any]]:
+    """An `.npz` file, an HDF5 file or a folder of `.npy` files. Large arrays stay on disk if they can."""
+    if path.is_dir():
+        return nullcontext({file.stem: open_npy(file) for file in sorted(path.glob(_NPY))})
+    return open_npz(path) if file_type(path) == "npz" else open_hdf5(path, streaming.LARGEST_HELD)

@@ -18,14 +18,19 @@ _PATTERNS = {
     "timeouts": "time_?outs?|(?:timelimit_|is_)?truncateds?|truncations?",
     "dones": "(?:is_)?dones?|episode_terminals",
     "episode": f"(?:episode|ep|eps|trajectory|traj){_ID}",
+    "episode_starts": "episode_starts?",
     "env": f"env{_ID}",
     "step": "step|time_?step|step_(?:id|idx|index)|t",
+    "propensity": "propensit(?:y|ies)(?:_?scores?)?|pscore",
     "policy_actions": "policy_actions?",
     "policy_probabilities": "policy_prob(?:s|ability|abilities)?",
 }
 D4RL = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 NAME_THEM = f"Name them as D4RL does ({', '.join(D4RL)}), or map them with --columns"
 LABELS = ("env", "episode")
+END_FLAGS = ("terminals", "timeouts", "dones")
+# No role, but a list of the columns whose numbers are labels. They keep any role that they have.
+CATEGORIES = "categories"
 _VECTORS = ("observations", "next_observations", "actions", "policy_actions", "policy_probabilities")
 
 
@@ -68,13 +73,14 @@ def candidates(names: list[str], mapping: Mapping[str, Any]) -> dict[str, list[s
     if "observations" in given and "next_observations" not in mapping:
         following = _given(names, [f"next_{name}" for name in given["observations"]])
         given |= {} if None in following else {"next_observations": following}
-    free = [name for name in names if not any(name in taken for taken in given.values())]
+    taken = {name for role, found in given.items() if role != CATEGORIES for name in found}
+    free = [name for name in names if name not in taken]
     usual: dict[str, list[Any]] = {role: _usual(free, role) for role in _PATTERNS if role not in mapping}
     return {role: found for role, found in (usual | given).items() if found}
 
 
 def _clash(found: list[str]) -> bool:
-    """Whether these are rival names, and not the parts of one vector."""
+    """Whether these are competing names, and not the parts of one vector."""
     stems = {re.sub(r"_?\d+$", "#", _plain(name)) for name in found}
     return len(found) > 1 and not (len(stems) == 1 and stems.pop().endswith("#"))
 
@@ -83,8 +89,8 @@ def roles(names: Iterable[str], mapping: Mapping[str, Any] | None, source: objec
     """The columns of each role that is present. `mapping` is the user's, in which None leaves a role out."""
     names, mapping = list(names), mapping or {}
     for role in mapping:
-        if role not in _PATTERNS:
-            raise InputError("--columns", f"'{role}' is not a role", f"Use {', '.join(_PATTERNS)}")
+        if role not in (known := (*_PATTERNS, CATEGORIES)):
+            raise InputError("--columns", f"'{role}' is not a role", f"Use {', '.join(known)}")
     settled = {}
     for role, found in candidates(names, mapping).items():
         if None in found:
@@ -100,12 +106,18 @@ def roles(names: Iterable[str], mapping: Mapping[str, Any] | None, source: objec
     return settled
 
 
-def wanted(found: Mapping[str, list[str]]) -> tuple[list[str], list[str]]:
-    """All the columns that have a role, and those of them that are labels."""
-    columns = list(dict.fromkeys(name for names in found.values() for name in names))
-    return columns, [name for role in LABELS for name in found.get(role, [])]
+def with_a_role(found: Mapping[str, list[str]]) -> list[str]:
+    """The columns in the result of `roles`, each once."""
+    return list(dict.fromkeys(name for names in found.values() for name in names))
+
+
+def check_required(found: Mapping[str, Any], names: Iterable[str], source: object) -> None:
+    """Refuse a log with the columns `names`, if the roles `found` lack one that every log needs."""
+    if missing := [role for role in D4RL[:3] if role not in found]:
+        raise InputError(source, f"it lacks {', '.join(missing)} (it has {listed(names)})", NAME_THEM)
 
 
 def listed(names: Iterable[str]) -> str:
+    """The first few names, for a message."""
     names = list(names)
     return (", ".join(name[:40] for name in names[:12]) or "nothing") + ", ..." * (len(names) > 12)

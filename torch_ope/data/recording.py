@@ -1,22 +1,26 @@
 """From the arrays that a reader found to `Transitions`: the rows' order, their end flags and successors."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torch_ope.data.names import LABELS, NAME_THEM, listed
+from torch_ope.data.columns import as_columns, flags, scalars
+from torch_ope.data.names import END_FLAGS, LABELS, NAME_THEM, listed
 from torch_ope.data.repairs import Origin
 from torch_ope.data.repairs.states import after_first, ages, fingerprints
 from torch_ope.data.streaming import picked
-from torch_ope.data.transitions import Doubt, Transitions, as_columns, flags, scalars
+from torch_ope.data.transitions import Doubt, Transitions
 from torch_ope.errors import InputError
 from torch_ope.observations import Array
 from torch_ope.options.logs import LogOptions
 from torch_ope.spaces import Spaces
 
+if TYPE_CHECKING:
+    from torch_ope.data.tables.codebook import Codebook
+
 _STEP = ("observations", "actions", "rewards", "next_observations")
-_FLAGS = ("terminals", "timeouts", "dones", "episode_starts", "ends", "headless")
+_FLAGS = (*END_FLAGS, "episode_starts", "ends", "headless")
 _KEYS = (*LABELS, "step")
 
 
@@ -25,7 +29,8 @@ class Recording:
     """A log as its format stores it: arrays under the names of their roles, with one row a step.
 
     A reader may add two flags: `ends` where the recording stops, and `headless` on the rows of an episode
-    whose start is missing. `trusted` and `real_successors` are as in `Origin`.
+    whose start is missing. `trusted` and `real_successors` are as in `Origin`, and the other
+    fields as in `Transitions`.
     """
 
     arrays: dict[str, Any]
@@ -35,6 +40,8 @@ class Recording:
     real_successors: bool = False
     trusted: bool = False
     doubts: tuple[Doubt, ...] = ()
+    codebook: Codebook | None = None
+    table: Any = None
 
 
 def _labels(columns: dict[str, Any]) -> Array:
@@ -107,6 +114,17 @@ def _episodes(columns: dict[str, Any], source: str, any_order: bool) -> tuple[di
     return found, complete
 
 
+def _check_last_rewards(rewards: Array, cut: Array, source: str) -> None:
+    """Refuse to drop the `cut` rows for want of successors, if they earn what no other row does."""
+    if cut.all() or cut.sum() < 5:
+        return
+    others = rewards[~cut]
+    if (np.abs(rewards[cut] - others.mean()) > np.ptp(others) + 3 * others.std() + 1e-9).mean() > 0.02:
+        cause = "the rows at the time limit earn what no other row does, as if the task ended there"
+        remedy = "If it did, pass --time_limit 0 and observe the step; if not, add next_observations"
+        raise InputError(source, cause, remedy)
+
+
 def _end_flags(
     columns: dict[str, Any], episodes: dict[str, Array], complete: bool, limit: int | None, source: str
 ) -> tuple[Array, Array]:
@@ -129,7 +147,9 @@ def _end_flags(
         return terminated, truncated | (at_limit & ~terminated)
     if not complete:
         cause = f"it lacks terminals, or a column of episodes (it has {listed(columns)})"
-        raise InputError(source, cause, f"{NAME_THEM}. If each row is an episode, pass --horizon 1")
+        raise InputError(
+            source, cause, f"{NAME_THEM}. If each row is an episode, pass --horizon 1 or --time_limit 1"
+        )
     if "timeouts" not in columns:
         lengths = episodes.get("ages", ages(ends)) * ends
         if limit is None:
@@ -139,14 +159,17 @@ def _end_flags(
         timeouts = ends & (lengths == limit) & (lengths.max() == limit)
         # Where nothing else terminates, the last episode is short because the recording stopped.
         timeouts[-1] |= timeouts.any() and (timeouts == ends)[:-1].all()
+        if "next_observations" not in columns:
+            _check_last_rewards(columns["rewards"].ravel(), timeouts, source)
     return ends & ~timeouts, timeouts
 
 
 def _checked(recording: Recording, source: str) -> dict[str, Any]:
-    arrays = recording.arrays
-    if missing := [name for name in _STEP[:3] if name not in arrays]:
-        raise InputError(source, f"it lacks {', '.join(missing)} (it has {listed(arrays)})", NAME_THEM)
-    columns = as_columns({name: arrays[name] for name in (*_STEP, *_FLAGS, *_KEYS) if name in arrays}, source)
+    known = (*_STEP, *_FLAGS, *_KEYS, "propensity", "table_rows")
+    columns = as_columns({name: recording.arrays[name] for name in known if name in recording.arrays}, source)
+    if recording.table is not None:
+        rows = np.arange(len(columns["rewards"]))
+        columns.setdefault("table_rows", np.column_stack([rows, 0 * rows - 1]))
     if "step" in columns:
         steps = scalars(columns["step"], "step", source)
         columns["step"] = steps if steps.dtype.kind == "f" else steps.astype(np.int64)
@@ -158,7 +181,7 @@ def assembled(
 ) -> tuple[Transitions, Origin]:
     """The log as it stands, before any repair. `limit` is the time limit: 0 for none, or None if unknown."""
     columns, notes = _checked(recording, source), recording.notes
-    if not columns.keys() & {"terminals", "dones", "timeouts"} and (limit or horizon) == 1:
+    if not columns.keys() & set(END_FLAGS) and (limit or horizon) == 1:
         columns = {name: columns[name] for name in columns if name not in (*_KEYS, "episode_starts")}
         columns["terminals"] = columns["dones"] = np.ones(len(columns["rewards"]), bool)
         columns.setdefault("next_observations", columns["observations"])
@@ -178,6 +201,10 @@ def assembled(
     if shifted:
         following = np.roll(np.arange(len(terminated)), -1)
         columns["next_observations"] = picked(columns["observations"], following)
+        if "table_rows" in columns:
+            columns["table_rows"][:, 1] = np.where(
+                terminated | truncated, -1, columns["table_rows"][following, 0]
+            )
     steps: dict[str, Any] = {name: columns[name] for name in _STEP}
     log = Transitions(
         **steps,
@@ -187,6 +214,10 @@ def assembled(
         spaces=recording.spaces,
         source=source,
         notes=notes,
+        propensities=columns.get("propensity"),
+        codebook=recording.codebook,
+        table=recording.table,
+        table_rows=columns.get("table_rows"),
     )
 
     unusable = {}
@@ -199,7 +230,14 @@ def assembled(
     # Rows that are all terminal are episodes of one step, whatever groups them.
     if complete and not terminated.all():
         unusable["their episode had terminated"] = after_first(terminated, episodes["ends"] | truncated)
-    origin = Origin(shifted, recording.real_successors, "timeouts" in columns, complete, recording.trusted)
+    origin = Origin(
+        shifted=shifted,
+        real_successors=recording.real_successors,
+        both_flags="timeouts" in columns,
+        delimited=complete,
+        numbered=complete and "step" in columns,
+        trusted=recording.trusted,
+    )
     reasons = [reason for reason, rows in unusable.items() if rows.any()]
     if reasons:
         dropped = np.logical_or.reduce(list(unusable.values()))

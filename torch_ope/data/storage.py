@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from torch_ope.data import d4rl
 from torch_ope.data.arrays import new_hdf5
-from torch_ope.data.minari_log import check_new_dataset, write_minari
+from torch_ope.data.formats.minari_writer import check_new_dataset, write_minari
+from torch_ope.data.formats.named_arrays import to_arrays
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
 from torch_ope.files import atomic, check_folder
@@ -50,6 +50,6 @@ def save_log(log: Transitions, path: str | PathLike[str]) -> None:
         # A file would not show that its flags or successors were in doubt.
         raise InputError(log.source, doubt.cause, doubt.remedy)
     if path.suffix:
-        save_arrays(d4rl.to_arrays(log), path)
+        save_arrays(to_arrays(log), path)
     else:
         write_minari(log, path)

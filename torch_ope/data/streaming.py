@@ -14,7 +14,8 @@ from torch_ope.errors import reading
 from torch_ope.limits import MOST_NUMBERS_A_ROW, Budget, check_limit
 from torch_ope.observations import Array
 
-# A column of more bytes than this is streamed.
+STREAMED = ("observations", "next_observations")
+# One of those columns stays on disk if it has more bytes than this.
 LARGEST_HELD = 2**28
 _BATCH_BYTES, _WINDOW_BYTES, _GAP_BYTES = 2**24, 2**22, 2**15
 

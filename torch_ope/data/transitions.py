@@ -2,19 +2,19 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
-from torch_ope.data.streaming import Column, Stored, batches, derived, mapped, picked, streamed
+from torch_ope.data.columns import any_in_row, checked_columns, flags, probabilities, same_rows, scalars
+from torch_ope.data.names import listed
+from torch_ope.data.streaming import Column, Stored, batches, mapped, picked
 from torch_ope.errors import InputError
-from torch_ope.limits import MOST_NUMBERS_A_ROW, Budget, check_limit
-from torch_ope.observations import Array, fields, from_fields, leaves, packed
+from torch_ope.observations import Array, fields, from_fields
 from torch_ope.spaces import (
     Joint,
     Leaf,
@@ -28,107 +28,20 @@ from torch_ope.spaces import (
     upright,
 )
 
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
+    from torch_ope.data.tables.codebook import Codebook
+
+OPTIONAL_COLUMNS = ("propensities", "table_rows")
 COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated")
 
 # Past this share of rows that do not follow from the row before, a log is not in time order.
 _MOST_BREAKS = 0.25
-# Networks run in float32, where anything larger is infinite.
-_LARGEST = float(np.finfo(np.float32).max)
 _SAME_ENVIRONMENT = "Give a log and policies from the same environment, with the same wrappers"
 _FEWEST_CLUSTERS = 30
 _HELD_OUT_SHARE = 0.1
-STREAMED = ("observations", "next_observations")
-
-
-def _rows(mask: Array) -> Array:
-    """Whether any entry of each row is set."""
-    return np.asarray(mask.any(axis=tuple(range(1, mask.ndim))))
-
-
-def same_rows(first: Array, second: Array) -> Array:
-    """Whether each pair of rows is equal, up to rounding to float32."""
-    if first.dtype.names:
-        return np.logical_and.reduce([same_rows(first[key], second[key]) for key in first.dtype.names])
-    same = ~_rows(first != second)
-    rest = np.flatnonzero(~same)
-    if first.dtype.kind == "f":
-        same[rest] = ~_rows(~np.isclose(first[rest], second[rest], rtol=1e-6, atol=1e-12))
-    return same
-
-
-def as_columns(columns: dict[str, Any], source: str) -> dict[str, Any]:
-    """`columns` as numeric arrays of one length. Observations that are large and on disk stay there."""
-    arrays = {name: _numbers(values, name, source) for name, values in columns.items()}
-    if len({len(array) for array in arrays.values()}) > 1:
-        lengths = ", ".join(f"{name} {len(array)}" for name, array in arrays.items())
-        raise InputError(source, f"the arrays differ in length ({lengths})", "Give one row a transition")
-    return arrays
-
-
-def _check_finite(array: Array, first: int, name: str, source: str) -> None:
-    for key, part in fields(array).items():
-        # A sum of squares clears an ordinary column in one quick pass.
-        if part.dtype.kind != "f" or float(np.vdot(part, part)) <= _LARGEST:
-            continue
-        if (odd := _rows(~(np.abs(part, dtype=np.float64) <= _LARGEST))).any():
-            cause = f"'{name}{key and '/'}{key}' is NaN or infinite at row {first + odd.argmax()}"
-            raise InputError(source, cause, "Fix or remove that episode")
-
-
-def checked_columns(columns: dict[str, Any], source: str) -> dict[str, Any]:
-    """Those arrays, which must also be finite."""
-    arrays = as_columns(columns, source)
-    for name, column in arrays.items():
-        if not getattr(column, "finite", False):
-            for first, [array] in batches(column):
-                _check_finite(array, first, name, source)
-        if isinstance(column, Stored):
-            column.finite = True
-    return arrays
-
-
-def _is_part(value: Any) -> bool:
-    return isinstance(value, Mapping) or getattr(value, "ndim", 0) > 0
-
-
-def _numbers(values: Any, name: str, source: str) -> Column:
-    values = streamed(values)
-    if isinstance(values, Stored) and name.partition("/")[0] in STREAMED:
-        _numbers(values[:1], name, source)
-        return values
-    if isinstance(values, Stored):
-        Budget(source).take(values.nbytes)
-        values = np.asarray(values)
-    if isinstance(values, np.ndarray) and values.dtype.names:
-        values = fields(values)
-    # A tuple of arrays is a Tuple observation, and one of numbers or lists is a column.
-    if isinstance(values, Mapping) or (isinstance(values, tuple) and any(map(_is_part, values))):
-        if not name.endswith("observations"):
-            raise InputError(source, f"'{name}' has named parts", "Store it as one array of numbers")
-        named = leaves(values, source)
-        parts = list(as_columns({f"{name}/{key}": part for key, part in named.items()}, source).values())
-        return derived(
-            parts, len(parts[0]), lambda rows: packed({k: p[rows] for k, p in zip(named, parts, strict=True)})
-        )
-    if isinstance(values, list) and values and isinstance(values[0], torch.Tensor):
-        values = torch.stack(values)
-    if isinstance(values, torch.Tensor):
-        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    try:
-        array = np.asarray(values)
-    except ValueError as error:
-        raise InputError(
-            source, f"the rows of '{name}' differ in shape", "Give them all one shape"
-        ) from error
-    if array.dtype.kind not in "biuf" or array.ndim == 0:
-        cause = f"'{name}' is {array.dtype} of shape {array.shape}"
-        raise InputError(source, cause, "Store it as an array of numbers, one row a transition")
-    if array.size == 0:
-        raise InputError(source, f"'{name}' is empty", "Give a log with at least one transition")
-    check_limit(
-        source, array[0].size, MOST_NUMBERS_A_ROW, f"numbers in a row of '{name}'", "Use smaller rows"
-    )
-    return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
 
 
 def _row_shape(array: Column) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
@@ -138,22 +51,6 @@ def _row_shape(array: Column) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
 def _sizes(array: Array) -> dict[str, list[int]]:
     """Each part's shape, but for axes of length 1."""
     return {key: [n for n in part.shape[1:] if n != 1] for key, part in fields(array).items()}
-
-
-def scalars(array: Array, name: str, source: str) -> Array:
-    """A column of shape [N] or [N, 1], as [N]."""
-    if array.size != len(array):
-        raise InputError(source, f"'{name}' has shape {array.shape}", "Store one number a row")
-    return array.reshape(-1)
-
-
-def flags(array: Array, name: str, source: str) -> Array:
-    """A column of zeros and ones, as booleans."""
-    array = scalars(array, name, source)
-    if array.dtype != bool and (odd := (array != 0) & (array != 1)).any():
-        cause = f"'{name}' is {array[odd.argmax()]} at row {odd.argmax()}"
-        raise InputError(source, cause, "Store flags as 0 and 1, or as booleans")
-    return array.astype(bool, copy=False)
 
 
 def _span(*arrays: Array) -> tuple[Array, Array]:
@@ -189,6 +86,10 @@ class Transitions:
     from, by default the first of each episode; with them given, the rows may stand in any order.
     Dict and Tuple observations are given as a mapping or a tuple of arrays, and kept as a structured array.
     `notes` say what was inferred or repaired in reading. `doubts` are None until it has been examined.
+    `propensities` are the logging policy's probabilities of the actions that it took.
+
+    A log that was read from a table has the `codebook` of its observations and actions, and the `table` of
+    its other columns. `table_rows` [N, 2] are each row's place there and its successor's, or -1 if unknown.
     """
 
     observations: Column
@@ -202,9 +103,15 @@ class Transitions:
     source: str = "log"
     notes: tuple[str, ...] = ()
     doubts: tuple[Doubt, ...] | None = None
+    propensities: Array | None = None
+    codebook: Codebook | None = None
+    table: pyarrow.Table | None = None
+    table_rows: Array | None = None
 
     def __post_init__(self) -> None:
-        arrays = checked_columns({name: getattr(self, name) for name in COLUMNS}, self.source)
+        arrays = checked_columns(self._arrays(), self.source)
+        if self.propensities is not None:
+            arrays["propensities"] = probabilities(arrays["propensities"], "propensities", self.source)
         arrays["rewards"] = scalars(arrays["rewards"], "rewards", self.source).astype(np.float64, copy=False)
         for name in ("terminated", "truncated"):
             arrays[name] = flags(arrays[name], name, self.source)
@@ -219,6 +126,32 @@ class Transitions:
 
     def __len__(self) -> int:
         return len(self.rewards)
+
+    def _arrays(self) -> dict[str, Any]:
+        """Every field that has one row a transition."""
+        present = [name for name in OPTIONAL_COLUMNS if getattr(self, name) is not None]
+        return {name: getattr(self, name) for name in (*COLUMNS, *present)}
+
+    def column(self, name: str, following: bool = False) -> pandas.Series:
+        """A column of the table that the log was read from, with a value for each transition.
+
+        With `following` the values are those of the successors, and missing where the table has no such row.
+        """
+        if self.codebook is None or self.table is None or self.table_rows is None:
+            raise InputError(self.source, f"it is not a table, so it has no column {name!r}", "Give a table")
+        from torch_ope.data.tables import cells
+
+        if name in self.codebook.names:
+            observations = np.asarray(self.next_observations if following else self.observations)
+            return self.codebook.frame(observations)[name].mask(self.terminated & following)
+        if name not in self.table.column_names:
+            names = listed([*self.codebook.names, *self.table.column_names])
+            raise InputError(self.source, f"it has no column {name!r}", f"Use one of {names}")
+        rows, later = self.table_rows.T
+        if following:
+            chained = np.append(~self.ends[:-1] & ~self.breaks, False)
+            rows = np.where(chained, np.roll(rows, -1), np.where(self.terminated, -1, later))
+        return cells.series(self.table, name, rows, self.source)
 
     @cached_property
     def ends(self) -> Array:
@@ -239,13 +172,15 @@ class Transitions:
     def digest(self) -> str:
         """Changes with any row, start state or space."""
         digest = hashlib.sha256(self.spaces.to_json().encode() if self.spaces else b"")
-        for column in (*(getattr(self, name) for name in COLUMNS), self.starts):
+        digest.update(self.codebook.to_json().encode() if self.codebook else b"")
+        for column in (*self._arrays().values(), self.starts):
             for _, [array] in batches(column):
                 digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 
     @property
     def ordered(self) -> bool:
+        """Whether the rows stand in time order, but for a few that are lost."""
         return bool(self.breaks.sum() <= _MOST_BREAKS * max((~self.ends[:-1]).sum(), 4))
 
     @cached_property
@@ -268,9 +203,7 @@ class Transitions:
 
     def only(self, rows: Array | slice, note: str, **changes: Any) -> Transitions:
         """Those rows, given by index or by mask, after `changes` to whole columns."""
-        columns: dict[str, Any] = {
-            name: picked(changes.get(name, getattr(self, name)), rows) for name in COLUMNS
-        }
+        columns: dict[str, Any] = {name: picked(x, rows) for name, x in (self._arrays() | changes).items()}
         return replace(self, notes=(*self.notes, note), **columns)
 
     def sampled(self, size: int, seed: int) -> Transitions:
@@ -332,12 +265,16 @@ class Transitions:
         return None
 
     def guess_observations(self) -> ObservationSpace:
+        """The observation space that the arrays suggest."""
+        if self.codebook and (space := self.codebook.discrete_space) is not None:
+            return space
         given = () if self.start_observations is None else (self.start_observations,)
         return _guess(self.source, self.observations, self.next_observations, *given)
 
     def guess_spaces(self) -> Spaces:
         """The spaces that the arrays suggest: one integer a row is discrete, and so are integer actions."""
-        action = _guess(self.source, self.actions)
+        labels = self.codebook.actions if self.codebook else None
+        action = Discrete(len(labels)) if labels else _guess(self.source, self.actions)
         if isinstance(action, Box) and self.actions.dtype.kind != "f":
             counts, starts = _span(self.actions)
             action = MultiDiscrete(counts, start=starts)
@@ -372,6 +309,8 @@ class Transitions:
             for key, part in wanted.items()
         ):
             cause = f"a row of '{name}' has shape {_row_shape(array)}, but {owner} has {describe(space)}"
+            if name != "actions" and self.codebook and (encoded := self.codebook.encoded_names):
+                cause += f", and {listed(encoded)} held text or empty cells, which were encoded"
             raise InputError(self.source, cause, _SAME_ENVIRONMENT)
         return from_fields(
             {key: self._cast(found[key], first, name, part, owner) for key, part in wanted.items()}
@@ -384,7 +323,7 @@ class Transitions:
             return array if keep else array.astype(np.float32)
         starts, counts = cases(space)
         digits = array.reshape(len(array), -1) - starts
-        if (odd := _rows((digits < 0) | (digits >= counts) | (digits % 1 != 0))).any():
+        if (odd := any_in_row((digits < 0) | (digits >= counts) | (digits % 1 != 0))).any():
             row = odd.argmax()
             cause = f"'{name}' is {array[row]} at row {first + row}, but {owner} has {describe(space)}"
             raise InputError(self.source, cause, _SAME_ENVIRONMENT)

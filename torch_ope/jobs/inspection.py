@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from torch_ope.data.arrays import npy_files
 from torch_ope.data.environment import Environment
-from torch_ope.data.minari_log import find_minari
+from torch_ope.data.formats import is_log
 from torch_ope.data.sources import read_log
 from torch_ope.data.storage import check_log_path, save_arrays
 from torch_ope.data.transitions import Transitions
@@ -106,7 +105,7 @@ def _policy_lines(target: Target) -> Lines:
 
 def _is_log_folder(folder: Path) -> bool:
     checkpoints = any(file.suffix.lower() in runs.SUFFIXES for file in folder.iterdir())
-    return find_minari(folder) is not None or (bool(npy_files(folder)) and not checkpoints)
+    return is_log(folder) and not checkpoints
 
 
 def _is_policy(entry: Any) -> bool:

@@ -14,6 +14,7 @@ from torch_ope.errors import InputError
 from torch_ope.observations import to_tensors
 from torch_ope.options.jobs import TrainOptions
 from torch_ope.policies.agent import Agent
+from torch_ope.policies.formats.action_table import ActionTable
 from torch_ope.policies.mistakes import check_raw, in_action_units, with_known_units
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Joint, ObservationSpace, Spaces, box, is_turned, subspaces
@@ -74,6 +75,8 @@ def conform(
     for target in targets:
         if isinstance(target.policy, Agent):
             target.policy.check_log(log, target.source)
+        if log.codebook and isinstance(target.policy, ActionTable):
+            target.policy.read(log.codebook)
     spaces, owner = declared_spaces(targets, environment, log) or _guess(log, targets, device)
     declared, collected = log.spaces is not None, bool(log.spaces and log.spaces.env)
     log = log.conformed(spaces, owner)

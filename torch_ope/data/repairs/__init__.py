@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torch_ope.data.columns import same_rows
 from torch_ope.data.repairs import breaks, duplicates, flags, order
-from torch_ope.data.transitions import Transitions, same_rows
+from torch_ope.data.repairs.propensities import check_propensities
+from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
 from torch_ope.observations import Array
 from torch_ope.options.logs import LogOptions
@@ -26,6 +28,8 @@ class Origin(NamedTuple):
     """Terminations and timeouts were stored apart."""
     delimited: bool = False
     """It says where each episode begins, apart from any end flags."""
+    numbered: bool = False
+    """It also numbers the steps, so the rows are in order and none is there twice."""
     trusted: bool = False
     """A recorder that ran the environment wrote it, with Gymnasium's own flags."""
 
@@ -65,11 +69,13 @@ def repaired(log: Transitions, origin: Origin, options: LogOptions, env_limit: i
     limit = env_limit if options.time_limit is None else options.time_limit
     own_starts = options.starts is None and log.start_observations is None
 
-    if examine and not origin.shifted:
+    if log.doubts is None:
+        check_propensities(log)
+    if examine and not origin.shifted and not origin.numbered:
         log = order.by_environment(log)
-    if log.doubts is None and options.repeats == "auto":
+    if log.doubts is None and options.repeats == "auto" and not origin.numbered:
         log = duplicates.without_repeated_rows(log, origin.shifted)
-    if origin.shifted and not options.sets("observations"):
+    if origin.shifted and not origin.numbered and not options.sets("observations"):
         doubts += order.order_doubts(log)
     if options.breaks == "resets" or "breaks" in asked or (log.doubts is None and not origin.delimited):
         log, unclear = breaks.with_resets(log, limit, options.breaks)

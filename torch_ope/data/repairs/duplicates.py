@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from torch_ope.data.columns import same_rows
 from torch_ope.data.repairs.states import ages, fingerprints, mixed
-from torch_ope.data.transitions import Transitions, same_rows
+from torch_ope.data.transitions import Transitions
 from torch_ope.observations import Array, thinned
 
 # So many episodes in a row, half of them different, do not come again in that order by chance.

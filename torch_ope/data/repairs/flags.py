@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from torch_ope.data.columns import same_rows
 from torch_ope.data.repairs.states import after_first, distances, fingerprints, is_continuous
-from torch_ope.data.transitions import Doubt, Transitions, same_rows
+from torch_ope.data.transitions import Doubt, Transitions
 from torch_ope.errors import InputError
 from torch_ope.observations import Array, thinned
 
@@ -131,8 +132,8 @@ def _unbroken(log: Transitions, ends: Array) -> Array:
 
 
 def time_limit_rows(log: Transitions, limit: int | None) -> Array:
-    """The terminations that are a time limit's, for a `limit` that is known."""
-    return _terminations_at(log, limit) if limit and log.ends.any() else np.zeros(0, int)
+    """The terminations that are a known time limit's. Episodes of one step are a bandit's, and do end."""
+    return _terminations_at(log, limit) if limit and limit > 1 and log.ends.any() else np.zeros(0, int)
 
 
 def time_limit_doubts(log: Transitions, both_flags: bool) -> list[Doubt]:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from torch_ope.data.columns import same_rows
 from torch_ope.data.repairs.states import coordinates, distances, fingerprints, is_continuous, mixed
-from torch_ope.data.transitions import Doubt, Transitions, same_rows
+from torch_ope.data.transitions import Doubt, Transitions
 from torch_ope.observations import Array, thinned
 
 _MOST_ENVS = 1024

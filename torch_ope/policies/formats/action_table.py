@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
+from torch_ope.data.arrays import holds_arrays
 from torch_ope.data.sources import read_columns
-from torch_ope.errors import InputError
+from torch_ope.errors import InputError, reading
 from torch_ope.observations import Array, fields, leaves
 from torch_ope.options.logs import LogOptions
 from torch_ope.policies.formats.base import Checkpoint, Format, Loaded
@@ -31,7 +32,15 @@ class ActionTable(nn.Module):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._source, arrays = path, read_columns(path, LogOptions())
+        self._source, self._is_read = path, False
+        if holds_arrays(path):
+            self.read()
+
+    def read(self, codebook: Any = None) -> None:
+        """Read the file. A table's text waits for the `codebook` of the log, which gives it numbers."""
+        path, self._is_read = self._source, True
+        with reading(path, "a table of actions"):
+            arrays = read_columns(path, LogOptions(), codebook, skip_unknown=True)
         outputs = [name for name in ("policy_actions", "policy_probabilities") if name in arrays]
         if "observations" not in arrays or len(outputs) != 1:
             cause = "as a policy it needs 'observations', and 'policy_actions' or 'policy_probabilities'"
@@ -49,6 +58,8 @@ class ActionTable(nn.Module):
                 raise InputError(path, cause, "Give one column an action")
 
     def forward(self, observations: Any) -> Tensor | Categorical:
+        if not self._is_read:
+            self.read()
         given = list(leaves(observations).values())
         keys = state_keys([part.numpy(force=True) for part in given])
         if keys.dtype != self._keys.dtype:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torch_ope.data.columns import as_columns, flags
 from torch_ope.data.recording import Recording
 from torch_ope.data.streaming import joined, picked
-from torch_ope.data.transitions import as_columns, flags
 from torch_ope.errors import InputError
 from torch_ope.observations import Array, leaves
 
@@ -22,7 +22,7 @@ class Episode(NamedTuple):
 
 
 def from_episodes(episodes: Iterable[Episode], source: str, note: str) -> Recording:
-    """An episode that lacks its last observation loses its last step, unless that step terminates it."""
+    """The episodes in a row. One without its last observation loses its last step, unless it terminates."""
     kept = [
         episode._replace(observations=leaves(episode.observations, source))
         for episode in episodes

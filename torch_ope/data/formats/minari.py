@@ -5,11 +5,10 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,35 +17,49 @@ import numpy as np
 from gymnasium.spaces import Dict, Tuple
 
 from torch_ope.data import streaming
-from torch_ope.data.arrays import new_hdf5, open_hdf5
-from torch_ope.data.episodes import Episode, from_episodes
+from torch_ope.data.arrays import open_hdf5
+from torch_ope.data.formats.episodes import Episode, from_episodes
 from torch_ope.data.recording import Recording
-from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError, reading
-from torch_ope.files import scratch, writing
 from torch_ope.limits import Budget
-from torch_ope.observations import JOIN, PLACE, Array, fields, nested, packed
-from torch_ope.spaces import Spaces, raw, space_from_fields, subspaces
+from torch_ope.observations import PLACE, Array, packed
+from torch_ope.options.logs import LogOptions
+from torch_ope.spaces import Spaces, space_from_fields, subspaces
 
+NAME = "Minari dataset"
+_FILES = ("metadata.json", "main_data.hdf5")
 _COLUMNS = ("observations", "actions", "rewards", "terminations")
 _LARGEST_EPISODE = 2**20
-_ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
+DATASET_ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
 
 
-def _root() -> Path:
+def datasets_root() -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"))
 
 
-def find_minari(path: Path) -> Path | None:
+def _data_folder(path: Path) -> Path | None:
     """The `data` folder of the dataset that `path` is the id, a folder or a file of."""
-    if not path.exists() and _ID.fullmatch(path.as_posix()):
-        if not (_root() / path).is_dir():
-            cause = f"no such file, nor a Minari dataset in {_root()}"
+    if not path.exists() and DATASET_ID.fullmatch(path.as_posix()):
+        if not (datasets_root() / path).is_dir():
+            cause = f"no such file, nor a Minari dataset in {datasets_root()}"
             raise InputError(path, cause, f"Check the name, or run: minari download {path.as_posix()}")
-        path = _root() / path
-    inside = path.name in ("main_data.hdf5", "metadata.json")
-    folders = [path.parent] if inside else [path / "data", path]
-    return next((folder for folder in folders if (folder / "metadata.json").is_file()), None)
+        path = datasets_root() / path
+    folders = [path.parent] if path.name in _FILES else [path / "data", path]
+    return next((folder for folder in folders for name in _FILES if (folder / name).is_file()), None)
+
+
+def recognises(data: Any) -> bool:
+    return _data_folder(data) is not None if isinstance(data, Path) else hasattr(data, "episode_indices")
+
+
+def _metadata(file: Path) -> dict[str, Any]:
+    """Before Minari 0.5 it is the attributes of the HDF5 file."""
+    if file.suffix == ".json":
+        return json.loads(file.read_bytes())
+    import h5py
+
+    with h5py.File(file) as content:
+        return dict(content.attrs)
 
 
 def _plain_env(text: str | None) -> str | None:
@@ -107,7 +120,7 @@ def _hdf5_reader(folder: Path, budget: Budget, largest: float) -> Iterator[_Read
 def _read_arrow(folder: Path, budget: Budget, layout: str, number: int, names: Sequence[str]) -> list[Any]:
     from pyarrow import feather, parquet
 
-    from torch_ope.data.tables import to_numpy
+    from torch_ope.data.tables.cells import to_numpy
 
     file = folder / str(number) / f"part-0.{layout}"
     budget.take(file.stat().st_size)
@@ -118,7 +131,7 @@ def _read_arrow(folder: Path, budget: Budget, layout: str, number: int, names: S
 
 
 class _Episodes:
-    """If `streamed`, observations stay on disk, and the file stays open for as long as they are in use."""
+    """A dataset's episodes by number. If `streamed`, observations stay on disk and the file stays open."""
 
     def __init__(self, folder: Path, layout: str, space: Any, streamed: bool) -> None:
         self._folder, self._space, self._streamed = folder, space, streamed
@@ -142,17 +155,19 @@ class _Episodes:
         return Episode(seen, actions, rewards, ended)
 
 
-def read_minari(folder: Path, numbers: Iterable[int] | None = None) -> Recording:
-    """`folder` is the dataset's `data`. `numbers` are the episodes to take, by default all."""
-    source = str(folder.parent)
-    with reading(folder / "metadata.json", "a Minari dataset's metadata"):
-        about = json.loads((folder / "metadata.json").read_bytes())
+def read(data: Any, source: str, options: LogOptions) -> Recording:
+    """From a path or an id, or from a `MinariDataset`, which may hold only some of the episodes."""
+    folder = _data_folder(data if isinstance(data, Path) else Path(data.storage.data_path))
+    assert folder is not None
+    described = next(folder / name for name in _FILES if (folder / name).is_file())
+    with reading(described, "a Minari dataset's metadata"):
+        about = _metadata(described)
         layout = about.get("data_format", "hdf5")
         observation, action = (
             space_from_fields(json.loads(about[f"{key}_space"]), source) for key in ("observation", "action")
         )
         spaces = Spaces.of(observation, action, source, _plain_env(about.get("env_spec")))
-        numbers = range(about["total_episodes"]) if numbers is None else numbers
+        numbers = getattr(data, "episode_indices", range(about["total_episodes"]))
         # A log holds each observation twice.
         leaves = subspaces(spaces.observation).values()
         row = sum(math.prod(leaf.shape or ()) * np.dtype(leaf.dtype).itemsize for leaf in leaves)
@@ -161,68 +176,8 @@ def read_minari(folder: Path, numbers: Iterable[int] | None = None) -> Recording
         episodes = _Episodes(folder, layout, observation, streamed)
         if not streamed:
             closing.enter_context(episodes.files)
-        found = from_episodes(map(episodes.__getitem__, numbers), source, f"Minari dataset in {layout}")
+        found = from_episodes(map(episodes.__getitem__, numbers), source, f"{NAME} in {layout}")
+        # The Arrow layout stores each action flat.
+        found.arrays["actions"] = found.arrays["actions"].reshape(-1, *action.shape)
     lossy = ("its images are JPEG, so the policies do not see quite what the environment showed",)
     return replace(found, notes=found.notes + lossy * episodes.decode.lossy, spaces=spaces, trusted=True)
-
-
-def check_new_dataset(folder: Path) -> Any:
-    """Minari itself, if it is installed and `folder` is free. Like Minari, this never replaces a dataset."""
-    try:
-        import minari
-    except ModuleNotFoundError as error:
-        remedy = "Install this package's 'minari' extra, or give an .npz or .hdf5 file"
-        raise InputError(
-            folder, "a name with no suffix is a Minari dataset, which needs Minari", remedy
-        ) from error
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(folder, "it exists already", "Remove it, or choose another --out")
-    return minari
-
-
-def _as_gymnasium(space: Any) -> Any:
-    if isinstance(space, dict):
-        return Dict({key: _as_gymnasium(part) for key, part in space.items()})
-    return Tuple(map(_as_gymnasium, space)) if isinstance(space, tuple) else space
-
-
-def _write_episodes(log: Transitions, path: Path) -> None:
-    """Minari's own writer is not used, since it crashes the process if the disk refuses a write."""
-    with new_hdf5(path) as file:
-        for number, (first, end) in enumerate(pairwise([*log.first_rows, len(log)])):
-            seen = np.concatenate([log.observations[first:end], log.next_observations[end - 1 : end]])
-            ended, cut = log.terminated[first:end], np.arange(first, end) == end - 1
-            group = file.create_group(f"episode_{number}")
-            group.attrs.update(id=number, total_steps=end - first)
-            group.update(actions=log.actions[first:end], rewards=log.rewards[first:end])
-            group.update(terminations=ended, truncations=cut & ~ended)
-            group.create_group("infos")
-            for key, part in fields(seen).items():
-                group["/".join(["observations", *filter(None, key.split(JOIN))])] = part
-
-
-def write_minari(log: Transitions, folder: Path) -> None:
-    """Write the dataset atomically, in HDF5 with images as they are. Its id is its folder's name."""
-    minari, spaces = check_new_dataset(folder), log.spaces or log.guess_spaces()
-    if log.start_observations is not None or log.breaks.any():
-        cause = "Minari has no place for separate start states, nor for episodes that lost rows"
-        raise InputError(folder, cause, "Give an .npz or .hdf5 file")
-    from minari.dataset.minari_storage import MinariStorage
-
-    place = folder.resolve()
-    name = (
-        place.relative_to(_root().resolve()).as_posix()
-        if place.is_relative_to(_root().resolve())
-        else place.name
-    )
-    name = name if _ID.fullmatch(name) else re.sub(r"[^-\w/]", "_", name) + "-v0"
-    observation = _as_gymnasium(nested(subspaces(spaces.observation)))
-    with scratch(place.parent) as aside, writing(folder):
-        (data := aside / "dataset" / "data").parent.mkdir()
-        spec = gymnasium.registry.get(spaces.env or "")
-        storage = MinariStorage.new(data, observation, raw(spaces.action), spec, jpeg_encoding=False)
-        _write_episodes(log, data / "main_data.hdf5")
-        totals = {"total_episodes": len(log.first_rows), "total_steps": len(log)}
-        about = {"dataset_id": name, "minari_version": minari.__version__, "dataset_size": storage.get_size()}
-        storage.update_metadata(totals | about)
-        data.parent.replace(place)

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from torch_ope.data import inert_pickle
+from torch_ope.data.arrays import file_type
 from torch_ope.data.recording import Recording
 from torch_ope.data.transitions import Doubt
 from torch_ope.errors import InputError
@@ -15,6 +16,7 @@ from torch_ope.observations import Array
 from torch_ope.options.logs import LogOptions
 from torch_ope.spaces import Spaces, unscaled
 
+NAME = "replay buffer"
 _UNITS = Doubt(
     "actions",
     "its actions fit both [-1, 1], where Stable-Baselines3 scales them to, and the environment's own bounds",
@@ -76,19 +78,26 @@ def _unrolled(state: dict[str, Any], spaces: Spaces, source: str, options: LogOp
     )
 
 
-def read_buffer(path: Path, options: LogOptions) -> Recording:
-    Budget(path).take(path.stat().st_size)
-    with path.open("rb") as file:
+def recognises(data: Any) -> bool:
+    return (
+        file_type(data) == "pickle"
+        if isinstance(data, Path)
+        else hasattr(data, "dones") and hasattr(data, "pos")
+    )
+
+
+def read(data: Any, source: str, options: LogOptions) -> Recording:
+    if not isinstance(data, Path):
+        return _unrolled(
+            vars(data), Spaces.of(data.observation_space, data.action_space, source), source, options
+        )
+    Budget(data).take(data.stat().st_size)
+    with data.open("rb") as file:
         state = getattr(inert_pickle.load(file), "state", None)
     if not isinstance(state, dict) or "dones" not in state:
         cause = "this pickle holds no Stable-Baselines3 replay buffer"
-        raise InputError(path, cause, "Give what save_replay_buffer wrote, or save your arrays with np.savez")
+        raise InputError(data, cause, "Give what save_replay_buffer wrote, or save your arrays with np.savez")
     observation, action = (
-        inert_pickle.space(state[f"{key}_space"], path) for key in ("observation", "action")
+        inert_pickle.space(state[f"{key}_space"], data) for key in ("observation", "action")
     )
-    return _unrolled(state, Spaces.of(observation, action, path), str(path), options)
-
-
-def from_buffer(buffer: Any, source: str, options: LogOptions) -> Recording:
-    spaces = Spaces.of(buffer.observation_space, buffer.action_space, source)
-    return _unrolled(vars(buffer), spaces, source, options)
+    return _unrolled(state, Spaces.of(observation, action, data), source, options)

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from torch_ope.data.episodes import Episode, from_episodes
+from torch_ope.data.formats.episodes import Episode, from_episodes
 from torch_ope.data.recording import Recording
 from torch_ope.data.streaming import picked
+from torch_ope.options.logs import LogOptions
+
+NAME = "d3rlpy dataset"
 
 
-def is_d3rlpy(arrays: Mapping[str, Any]) -> bool:
-    """Those of 1.1, which have a `version`, are plain named arrays."""
-    return {"num_episodes", "columns"} <= arrays.keys() or _is_before_1_1(arrays)
+def recognises(data: Any) -> bool:
+    """The files of 1.1, which have a `version`, are plain named arrays and are left to that reader."""
+    return isinstance(data, Mapping) and ({"num_episodes", "columns"} <= data.keys() or _is_before_1_1(data))
 
 
 def _is_before_1_1(arrays: Mapping[str, Any]) -> bool:
@@ -32,10 +35,10 @@ def _read_before_1_1(arrays: Mapping[str, Any], source: str) -> Recording:
         )
         for a, b in pairwise(edges)
     )
-    return from_episodes(episodes, source, "d3rlpy dataset from before 1.1, whose rewards stand one row late")
+    return from_episodes(episodes, source, f"{NAME} from before 1.1, whose rewards stand one row late")
 
 
-def read_d3rlpy(arrays: Mapping[str, Any], source: str) -> Recording:
+def read(arrays: Mapping[str, Any], source: str, options: LogOptions) -> Recording:
     if _is_before_1_1(arrays):
         return _read_before_1_1(arrays, source)
     parts = list(takewhile(lambda part: f"observations_0_{part}" in arrays, count()))
@@ -48,4 +51,4 @@ def read_d3rlpy(arrays: Mapping[str, Any], source: str) -> Recording:
         terminated[-1:] = arrays[f"terminated_{number}"]
         return Episode(observations, arrays[f"actions_{number}"], rewards, terminated)
 
-    return from_episodes(map(episode, range(int(arrays["num_episodes"]))), source, "d3rlpy dataset")
+    return from_episodes(map(episode, range(int(arrays["num_episodes"]))), source, NAME)
