@@ -1,4 +1,4 @@
-"""RLlib's, imitation's, robomimic's and older Minari's files, and folders of parts, give the log they hold."""
+"""Other tools' files, and folders of Parquet parts, give the log that they hold."""
 
 import base64
 import json
