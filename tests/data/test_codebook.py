@@ -215,3 +215,16 @@ def test_a_bad_cell_is_named(column, cell, message, tmp_path):
 def test_a_column_that_is_not_there_is_named():
     with pytest.raises(InputError, match=r"no column 'sex'.*age, clinic"):
         load_log(TABLE, **OPTIONS).column("sex")
+
+
+def test_patients_who_join_later_keep_their_rows():
+    days = pandas.to_timedelta(TABLE.step + 30 * (TABLE.patient > "P050"), "D")
+    assert len(load_log(TABLE.assign(step=pandas.Timestamp("2024-01-01") + days), **OPTIONS).starts) == 60
+
+
+def test_two_episodes_under_one_label_do_not_hide_the_time_limit():
+    table = visits(300).drop(columns="step")
+    table = table[table.groupby("patient").row.transform("size") != 5]
+    table.loc[table.patient < "P004", "patient"] = "P000"
+    with pytest.raises(InputError, match="episodes stop at the limit"):
+        load_log(table, **OPTIONS)

@@ -127,6 +127,10 @@ def test_a_missing_step_opens_no_episode(successors):
     np.testing.assert_array_equal(found.next_observations[going_on], LOG.next_observations[rows][going_on])
 
 
+def test_rows_written_twice_under_steps_that_start_again():
+    assert_same_log(load_log(numbered().drop(columns="episode").iloc[np.r_[:6, 5:8, 7:15, 14:20]]), LOG)
+
+
 def test_done_beside_either_flag():
     for kept in ("terminated", "truncated"):
         assert_same_log(

@@ -11,7 +11,7 @@ import numpy as np
 from torch_ope.data.columns import same_rows
 from torch_ope.data.repairs import breaks, duplicates, flags, order
 from torch_ope.data.repairs.propensities import check_propensities
-from torch_ope.data.transitions import Transitions
+from torch_ope.data.transitions import Doubt, Transitions
 from torch_ope.errors import InputError
 from torch_ope.observations import Array
 from torch_ope.options.logs import LogOptions
@@ -60,27 +60,45 @@ def _with_real_ends(log: Transitions, limit: int | None, false_ends: bool, shift
     return log.only(~cut, note, truncated=(log.truncated | np.append(cut[1:], False)) & ~log.terminated)
 
 
+def _in_order(log: Transitions, origin: Origin, options: LogOptions) -> tuple[Transitions, list[Doubt]]:
+    """A new log's rows in time order and each once, or the doubt that they are."""
+    if origin.numbered:
+        return log, []
+    if not origin.trusted and not origin.shifted:
+        log = order.by_environment(log)
+    if options.repeats == "auto":
+        log = duplicates.without_repeated_rows(log, origin.shifted)
+    return log, order.order_doubts(log) if origin.shifted and not options.sets("observations") else []
+
+
+def _time_limit_doubts(log: Transitions, limit: int | None, both_flags: bool) -> list[Doubt]:
+    """A limit that explains no termination may be the wrong one, so it is no better than none."""
+    return [] if len(flags.time_limit_rows(log, limit)) else flags.time_limit_doubts(log, both_flags)
+
+
 def repaired(log: Transitions, origin: Origin, options: LogOptions, env_limit: int | None) -> Transitions:
-    """`log` with its mistakes repaired, and its doubts. One that was here before has only those looked at."""
-    examine = log.doubts is None and not origin.trusted
+    """`log` with its mistakes repaired, and its doubts.
+
+    A log that has been here before is examined only for its open doubts, which `options` may now settle.
+    """
+    new = log.doubts is None
+    examine = new and not origin.trusted
     asked = {doubt.option for doubt in log.doubts or ()}
-    settled = {"breaks", "time_limit"} | {name for name in asked if options.sets(name)}
-    doubts = [doubt for doubt in log.doubts or () if doubt.option not in settled]
+    # These two are raised again below, if they still stand.
+    doubts = [
+        d for d in log.doubts or () if d.option not in ("breaks", "time_limit") and not options.sets(d.option)
+    ]
     limit = env_limit if options.time_limit is None else options.time_limit
     own_starts = options.starts is None and log.start_observations is None
 
-    if log.doubts is None:
+    if new:
         check_propensities(log)
-    if examine and not origin.shifted and not origin.numbered:
-        log = order.by_environment(log)
-    if log.doubts is None and options.repeats == "auto" and not origin.numbered:
-        log = duplicates.without_repeated_rows(log, origin.shifted)
-    if origin.shifted and not origin.numbered and not options.sets("observations"):
-        doubts += order.order_doubts(log)
-    if options.breaks == "resets" or "breaks" in asked or (log.doubts is None and not origin.delimited):
+        log, doubts = _in_order(log, origin, options)
+    if options.breaks == "resets" or "breaks" in asked or (new and not origin.delimited):
         log, unclear = breaks.with_resets(log, limit, options.breaks)
-        doubts += unclear * own_starts
+        doubts += unclear if own_starts else []
 
+    # A row that resets an environment holds the last observation, which is otherwise lost or replaced.
     sought = options.autoreset or (examine and options.autoreset is None)
     resets = flags.autoreset_rows(log, origin.shifted, options.autoreset) if sought else np.zeros(0, int)
     false_ends = not len(resets) and (
@@ -92,12 +110,10 @@ def repaired(log: Transitions, origin: Origin, options: LogOptions, env_limit: i
         log, unclear = flags.without_rows_past_termination(log)
         doubts += unclear + flags.start_doubts(log)
 
-    unsettled = options.time_limit is None and (examine or "time_limit" in asked)
-    limit = limit if unsettled else options.time_limit
-    # A limit that explains no termination may be the wrong one.
-    if (unsettled or (examine and limit and not origin.both_flags)) and not len(
-        flags.time_limit_rows(log, limit)
-    ):
-        doubts += flags.time_limit_doubts(log, origin.both_flags and "time_limit" not in asked)
+    # The environment's limit applies only where the flags are in question. The user's always does.
+    in_question = options.time_limit is None and (examine or "time_limit" in asked)
+    limit = limit if in_question else options.time_limit
+    if in_question or (examine and limit and not origin.both_flags):
+        doubts += _time_limit_doubts(log, limit, origin.both_flags and "time_limit" not in asked)
     log = breaks.noting_lost_rows(_with_real_ends(log, limit, false_ends, origin.shifted))
     return log.noting(doubts=tuple(doubts))

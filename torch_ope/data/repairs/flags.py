@@ -23,15 +23,15 @@ def _runs_on(log: Transitions, ends: Array) -> Array:
     return same_rows(log.next_observations[ends], log.observations[ends + 1])
 
 
-def _habit(log: Transitions, ends: Array, shifted: bool) -> float:
-    """How many of `ends` make a habit. Those that close one environment's recording never show it."""
+def _most_of(log: Transitions, ends: Array, shifted: bool) -> float:
+    """How many of `ends` must show a sign for it to be the recorder's doing. Its very last ones never do."""
     return len(ends) * (0.4 if not shifted and is_continuous(log) else 0.8)
 
 
 def stores_resets(log: Transitions) -> bool:
     """Whether each episode's last successor is the next episode's start."""
     ends = np.flatnonzero(log.ends[:-1])
-    return bool(_runs_on(log, ends).sum() > _habit(log, ends, False))
+    return bool(_runs_on(log, ends).sum() > _most_of(log, ends, False))
 
 
 def _resets_come_late(log: Transitions, after: Array) -> bool:
@@ -54,7 +54,7 @@ def autoreset_rows(log: Transitions, shifted: bool, told: bool | None) -> Array:
     after = ends + 1
     runs_on = same_rows(log.next_observations[ends], log.observations[after]) if told else _runs_on(log, ends)
     rows = after[runs_on & (log.rewards[after] == 0) & ~log.terminated[after]]
-    if len(rows) <= _habit(log, ends, shifted):
+    if len(rows) <= _most_of(log, ends, shifted):
         if told:
             cause = "its episodes are not followed by rows that start at their last observation and earn 0"
             raise InputError(log.source, cause, "Leave out --autoreset")
