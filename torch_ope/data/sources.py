@@ -1,7 +1,7 @@
 """From what users pass as `data` to one checked log: read, assembled, repaired and joined."""
 
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ from torch_ope.data.transitions import Doubt, Transitions
 from torch_ope.errors import InputError, reading
 from torch_ope.limits import memory
 from torch_ope.options.logs import LogOptions
+from torch_ope.options.signatures import takes
 
 if TYPE_CHECKING:
     from torch_ope.data.tables.codebook import Codebook
@@ -128,13 +129,25 @@ def read_log(
     return without_repeated_episodes(log) if options.repeats == "auto" else log
 
 
-def load_log(path: LogLike, time_limit: int | None = None, **options: Any) -> Transitions:
+@dataclass(frozen=True)
+class _Source:
+    path: LogLike
+
+
+@dataclass(frozen=True)
+class LoadArguments(LogOptions, _Source):
+    """Those of `load_log`."""
+
+    time_limit: int | None = None
+
+
+@takes(LoadArguments)
+def load_log(given: LoadArguments) -> Transitions:
     """Read a log in any format, or a list of them as one. Nothing in it is run.
 
-    `options` are those of `LogOptions`, such as `columns`, `starts` and `env`. Observations stay on disk only
-    if they would fill half of the memory.
+    Observations stay on disk only if they would fill half of the memory.
     """
-    settings = LogOptions(time_limit=time_limit, **options)
+    path, settings = given.path, given.only(LogOptions)
     if settings.actions != "auto":
         raise InputError("actions", "it depends on the policies' bounds", "Pass it to evaluate or train")
     log = read_log(path, settings, None if settings.env is None else Environment(settings.env))

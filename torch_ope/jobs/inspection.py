@@ -1,7 +1,7 @@
 """What a log or a checkpoint holds, and what was inferred in reading it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,9 @@ from torch_ope.files import check_free
 from torch_ope.modules import usual_precision
 from torch_ope.observations import Array
 from torch_ope.observations import fields as parts_of
-from torch_ope.options.jobs import CommonOptions, TrainOptions
+from torch_ope.options.jobs import CommonOptions
 from torch_ope.options.logs import LogOptions
+from torch_ope.options.signatures import takes
 from torch_ope.policies import runs
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.formats import action_table
@@ -126,20 +127,29 @@ def _write_states(logs: list[Transitions], path: Path) -> int:
     return len(first)
 
 
-@usual_precision()
-def inspect(
-    paths: Any, *, states: str | PathLike[str] | None = None, overwrite: bool = False, **options: Any
-) -> list[Summary]:
-    """One summary for each log and each checkpoint. `options` are those of `LogOptions` and `CommonOptions`.
+@dataclass(frozen=True)
+class InspectArguments(LogOptions, CommonOptions):
+    """Those of `inspect`.
 
-    `states` is a file for the logs' distinct states, from which to make a table of a policy's actions.
+    Args:
+        paths: Logs, checkpoints or runs.
+        states: A file for the logs' distinct states, from which to make a table of a policy's actions.
+        overwrite: Replace that file if it exists.
     """
-    known = {field.name for kind in (LogOptions, CommonOptions) for field in fields(kind)}
-    if unknown := options.keys() - known:
-        raise InputError(min(unknown), "it is not an option of inspect", f"Use {', '.join(sorted(known))}")
-    settings, entries = TrainOptions(**options), paths if isinstance(paths, list | tuple) else [paths]
+
+    paths: Any
+    _: KW_ONLY
+    states: str | PathLike[str] | None = None
+    overwrite: bool = False
+
+
+@takes(InspectArguments)
+@usual_precision()
+def inspect(settings: InspectArguments) -> list[Summary]:
+    """One summary for each log and each checkpoint."""
+    entries = settings.paths if isinstance(settings.paths, list | tuple) else [settings.paths]
     environment = None if settings.env is None else Environment(settings.env)
-    out = None if states is None else Path(states).expanduser()
+    out = None if settings.states is None else Path(settings.states).expanduser()
     if out is not None:
         inputs = [
             Path(entry).expanduser().resolve() for entry in entries if isinstance(entry, str | PathLike)
@@ -149,7 +159,7 @@ def inspect(
                 "--states", "it needs a log, and a file of its own", "Give a new .npz or .hdf5 name"
             )
         check_log_path(out)
-        check_free(out, overwrite)
+        check_free(out, settings.overwrite)
     summaries, logs = [], []
     for entry in entries:
         if _is_policy(entry):

@@ -9,7 +9,7 @@ from torch_ope.limits import MOST_FRAMES
 from torch_ope.options.validation import check_choice, check_flag, check_number
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PolicySpec:
     """A checkpoint or a run, and how it acts.
 

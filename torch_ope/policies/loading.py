@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 from torch_ope.errors import InputError
 from torch_ope.modules import copy_of, usual_precision
 from torch_ope.options.policies import PolicySpec
+from torch_ope.options.signatures import takes
 from torch_ope.policies import runs
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.formats.base import Loaded
@@ -26,14 +27,20 @@ PolicyLike = str | os.PathLike[str] | Mapping[str, Any] | Policy | Target
 """A path, a policy, a live Stable-Baselines3 model, or a mapping of `path` or `policy` and options."""
 
 
-@usual_precision()
-def load_policies(
-    policies: PolicyLike | Iterable[PolicyLike], device: str | torch.device = "cpu", **defaults: Any
-) -> list[Target]:
-    """Load each entry in the order given, a folder's checkpoints in step order, under distinct names.
+@dataclass(frozen=True)
+class LoadArguments(PolicySpec):
+    """Those of `load_policies`. The options apply to each entry that does not set its own."""
 
-    `defaults` are `PolicySpec` options for the entries that do not set their own.
-    """
+    policies: PolicyLike | Iterable[PolicyLike]
+    device: str | torch.device = "cpu"
+
+
+@takes(LoadArguments)
+@usual_precision()
+def load_policies(given: LoadArguments) -> list[Target]:
+    """Load each entry in the order given, a folder's checkpoints in step order, under distinct names."""
+    policies, device = given.policies, given.device
+    defaults = {field.name: getattr(given, field.name) for field in fields(PolicySpec)}
     single = isinstance(policies, str | Mapping) or callable(policies) or not isinstance(policies, Iterable)
     entries: list[Any] = [policies] if single else list(policies)  # type: ignore[arg-type]
     if not entries:
