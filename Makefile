@@ -18,7 +18,7 @@ lint: .venv/installed
 gpu: PYTHON ?= python3
 gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'No CUDA device was found.')"
-	$(PYTHON) -m pytest tests/test_cuda.py
+	$(PYTHON) -m pytest tests/engine/test_cuda.py
 	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
 	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/layer.py
 

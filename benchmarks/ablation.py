@@ -16,7 +16,7 @@ from trials import keyed, network
 
 import torch_ope
 from torch_ope import LearnedFeatures
-from torch_ope.tuning import RECIPES
+from torch_ope.tuning import EFFORTS
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _features(name: str, task: Task, places: Places, seed: int, effort: str) -> 
     with variant.patched():
         if name == "plain-adam":
             return train()
-        with mock.patch.dict(RECIPES, {effort: replace(RECIPES[effort], model_rounds=1)}):
+        with mock.patch.dict(EFFORTS, {effort: replace(EFFORTS[effort], model_rounds=1)}):
             own = train(**variant.train)
     model = {key: weight for key, weight in default.weights.items() if key.startswith("model.")}
     return replace(own, weights=own.weights | model)
@@ -79,7 +79,7 @@ def _errors(name: str, task: Task, places: Places, seed: int, effort: str) -> li
 def main() -> None:
     parser = parser_for(__doc__, list(SUITE))
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--effort", choices=RECIPES, default="default")
+    parser.add_argument("--effort", choices=EFFORTS, default="default")
     arguments = parser.parse_args()
     places, effort = begin(arguments), arguments.effort
     tasks = [task for task in SUITE if task.name in (arguments.tasks or [task.name])]

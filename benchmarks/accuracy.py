@@ -11,7 +11,7 @@ from trials import trial
 from untuned import UNTUNED
 
 from torch_ope.linear.horizon import Horizon
-from torch_ope.options.jobs import EFFORTS
+from torch_ope.tuning import EFFORTS
 
 GROUPS = {"suite": SUITE, "untuned": UNTUNED, "narrow": NARROW, "small": SMALL, "random": RANDOM}
 TASKS = {task.name: task for group in GROUPS.values() for task in group}

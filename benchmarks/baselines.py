@@ -20,8 +20,8 @@ from trials import trial
 
 import torch_ope
 from torch_ope import Transitions
-from torch_ope.options.jobs import EFFORTS
 from torch_ope.policies.target import Target
+from torch_ope.tuning import EFFORTS
 
 Peer = Callable[[Transitions, list[Target]], dict[str, Any]]
 Row = tuple[np.ndarray, float]

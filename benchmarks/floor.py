@@ -20,7 +20,7 @@ from workloads import POLICIES, WORKLOADS, Workload
 import torch_ope
 from torch_ope.linear.kernels import product
 from torch_ope.modules import choose_device
-from torch_ope.tuning import RECIPES
+from torch_ope.tuning import EFFORTS
 
 _FQE_STEPS, _TIMED_STEPS = 100_000, 5000
 
@@ -56,7 +56,7 @@ def cases(load: Workload, folder: Path, device: torch.device) -> dict[str, tuple
     learned = torch_ope.train(
         load.log(folder, 100_000), load.run(folder), stochastic=True, device=str(device)
     )
-    widths = RECIPES["default"].widths
+    widths = EFFORTS["default"].widths
     dim, runs = widths[-1] + (actions if discrete else 1), actions if discrete else 1 + 2 * POLICIES
     # Learned features give their bound from the held-out tenth alone.
     of_learned = runs * weights_in(inputs + actions, *widths) + POLICIES * 1.6 * dim**2 + dim**2 / 2

@@ -53,10 +53,8 @@ def main() -> None:
             mdp, target, logs = scenario.draw(min(_LOGS_AN_MDP, arguments.logs - len(trials)), arguments.rows)
             trials += [_trial(scenario, mdp, target, steps, **options) for steps in logs]
         interval, bound, ratios, ok = np.array(trials, float).T
-        show(
-            scenario.name,
-            [*np.nanmean([interval, bound], 1), np.nanmedian(ratios), np.nanmin(ratios), ok.mean()],
-        )
+        figures = np.nanmean(interval), np.nanmean(bound), np.nanmedian(ratios), np.nanmin(ratios), ok.mean()
+        show(scenario.name, map(float, figures))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,11 @@ from hypothesis import settings
 
 import torch_ope
 from torch_ope.demo import ENV, RUN
-from torch_ope.tuning import RECIPES, Recipe
+from torch_ope.tuning import EFFORTS, Tuning
+
+BRIEF = Tuning(
+    widths=(48, 48), rounds=140, members=2, model_widths=(32, 32, 32), model_rounds=100, imagined_rows=6000
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -24,4 +28,4 @@ def cartpole_log(tmp_path_factory):
 @pytest.fixture
 def brief_training(monkeypatch):
     """The default effort, cut to about a second."""
-    monkeypatch.setitem(RECIPES, "default", Recipe((48, 48), 140, (48, 48), 140, 6000))
+    monkeypatch.setitem(EFFORTS, "default", BRIEF)

@@ -46,3 +46,9 @@ from .uncertainty.decisions import check as check
 from .uncertainty.decisions import difference as difference
 
 __version__: str
+from .estimators.linear_fqi import linear_fqi as linear_fqi
+from .estimators.protocol import Estimator as Estimator
+from .estimators.protocol import PointEstimate as PointEstimate
+from .estimators.protocol import Problem as Problem
+from .estimators.reweighted import reweighted_fqi as reweighted_fqi
+from .tuning import Tuning as Tuning

@@ -1,27 +1,81 @@
-"""How much work each `effort` does."""
+"""Every number that was tuned on the benchmarks, and the presets that `effort` names."""
 
 from dataclasses import dataclass, replace
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """A round draws rows once, and takes a few steps on them. `imagined_rows` is for each policy."""
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """What the defaults trade off. To vary one, pass `effort=Tuning(...)`. A round is four training steps."""
 
-    widths: tuple[int, ...]
-    rounds: int
-    model_widths: tuple[int, ...]
-    model_rounds: int
-    imagined_rows: int
+    # The feature network. More width and rounds lower the error where the log covers the policy.
+    widths: tuple[int, ...] = (128, 128, 128)
+    rounds: int = 1000
+    rate: float = 3e-3
+    # A borrowed network has more to lose.
+    agent_rate: float = 3e-4
+    # TD is slow to settle at a larger discount, and the closed form carries the values further.
+    training_gamma: float = 0.99
+    # Both networks learn more from each step in their layers' eigenbases, at a third more time.
+    whiten: bool = True
 
-    def for_log(self, rows: int) -> Recipe:
-        """A small log has less to teach, so it gets fewer rounds."""
+    # The transition model. The mean of more members errs less off the log, at a cost in proportion.
+    members: int = 3
+    model_widths: tuple[int, ...] = (128, 128, 128, 128)
+    model_rounds: int = 750
+    model_rate: float = 5e-3
+    # More decay extrapolates more smoothly, and fits the log less closely.
+    model_decay: float = 0.3
+
+    # Rollouts. More rows for each policy lower their noise.
+    imagined_rows: int = 40_000
+    # How far a rollout may go past the log, in each coordinate's range. Further, the model invents more.
+    margin: float = 0.5
+    # After that, a task that never ends pays this quantile of its rewards. Higher flatters a policy that
+    # left.
+    floor_quantile: float = 0.01
+    # An outcome gets its whole predicted noise from this standardised error up. Lower suits noisier tasks.
+    noisy_error: float = 0.5
+    # The multiple of the members' disagreement that is added as noise. More spreads rollouts out, off the
+    # log.
+    disagreement_noise: float = 1.5
+
+    # The ridge, as a share of the features' variance. Fixed features are often few and nearly exact.
+    ridge: float = 1e-2
+    fixed_ridge: float = 1e-7
+    # A continuous action counts as the policy's within this many of the log's standard deviations.
+    reach: float = 0.55
+    # Rows where the log acts otherwise keep this weight, as they teach how Q varies with the action.
+    least_weight: float = 0.1
+    # Longer traces lean less on the features, and add noise.
+    trace_steps: int = 32
+    # The limits of a row's occupancy ratio. Wider ones follow the policy more closely, on fewer rows.
+    least_ratio: float = 0.05
+    largest_ratio: float = 50.0
+    # The most weight that imagined rows can hold. The rest keeps the fit to the log.
+    largest_share: float = 0.98
+
+    # The interval's multiples of each measured error. Larger ones cover more often, and say less.
+    learned_sensitivity: float = 1.75
+    fixed_sensitivity: float = 3.0
+    one_step_error: float = 1.0
+    off_log_error: float = 1.0
+    # The model's error nears this share of the value at stake, and is half that at this disagreement.
+    model_error: float = 0.23
+    telling_disagreement: float = 0.025
+
+    def for_log(self, rows: int) -> Tuning:
+        """The same with fewer rounds for a small log, which has less to teach."""
         share = min(max(rows / 50_000, 0.1), 1.0) ** 0.5
         rounds, model_rounds = (max(round(share * count), 1) for count in (self.rounds, self.model_rounds))
         return replace(self, rounds=rounds, model_rounds=model_rounds)
 
 
-RECIPES = {
-    "fast": Recipe((64, 64, 64), 300, (96, 96, 96), 400, 12_000),
-    "default": Recipe((128, 128, 128), 1000, (192, 192, 192), 1300, 40_000),
-    "thorough": Recipe((192, 192, 192), 2000, (256, 256, 256), 3000, 100_000),
+EFFORTS = {
+    "fast": Tuning(
+        widths=(64, 64, 64), rounds=300, model_widths=(64, 64, 64), model_rounds=300, imagined_rows=12_000
+    ),
+    "default": Tuning(),
+    "thorough": Tuning(
+        widths=(192, 192, 192), rounds=2000, members=5, model_rounds=2000, imagined_rows=100_000
+    ),
 }

@@ -26,9 +26,9 @@ def fitted(monkeypatch):
     """The names of the policies that were fitted."""
     names, estimate = [], pipeline.estimate
 
-    def noting(rows, *more):
-        names.extend(target.name for target in rows.targets)
-        return estimate(rows, *more)
+    def noting(targets, *more):
+        names.extend(target.name for target in targets)
+        return estimate(targets, *more)
 
     monkeypatch.setattr(pipeline, "estimate", noting)
     return names

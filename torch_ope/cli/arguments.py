@@ -28,7 +28,7 @@ _FEATURES = (
     "saved network; also as in agent:LAYER@PATH, learned:bcrl, agent+fourier:64 and pca:16:agent."
 )
 # Options that take objects from Python: what their flags take instead, and those that have no flag.
-_FLAG_TYPES: dict[str, Any] = {"starts": str | None}
+_FLAG_TYPES: dict[str, Any] = {"starts": str | None, "effort": str, "terminates": dict[Any, Any] | None}
 _PYTHON_ONLY = ("estimator",)
 
 

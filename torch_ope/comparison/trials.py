@@ -95,8 +95,6 @@ class TrialRunner:
 
     def _train(self, features: Representation, key: str, stage: Stage) -> tuple[Representation, float]:
         """The trained features, which all the ridges share, and the seconds that they first took."""
-        if not features.needs_training:
-            return features, 0.0
         if key not in self._trained:
             began = time.perf_counter()
             folder = self._folder and self._folder / "learned" / f"{safe_name(features.name)}-{key[:12]}"

@@ -1,5 +1,6 @@
 """Training the transition model."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,47 +9,74 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from torch_ope import ranks
+from torch_ope.data.blocks import BLOCK_ROWS, rows_of, sampled_blocks
+from torch_ope.data.transitions import Transitions
 from torch_ope.dynamics.model import Prediction, TransitionModel
-from torch_ope.features.learning.experience import Experience
-from torch_ope.observations import flat, thinned, to_device
+from torch_ope.observations import flat, thinned, to_device, to_tensors
 from torch_ope.training.loop import STEPS_A_ROUND, Learner
 from torch_ope.training.stepping import Named
+from torch_ope.tuning import Tuning
 
-_RATE = 1e-2
 _PROBE_ROWS = 8192
+# Training draws about a million rows in all, and holds their states in float64.
+_MOST_BLOCKS, _FEWEST_BLOCKS, _RESIDENT_BYTES = 128, 25, 2**28
 
 
 class ModelLearner(Learner):
+    """Each member learns from its own draws of the log's rows, or of a sample of a large log's."""
+
     network: TransitionModel
     replayable = True
 
-    def __init__(self, model: TransitionModel, experience: Experience) -> None:
+    def __init__(
+        self, model: TransitionModel, log: Transitions, tuning: Tuning, device: torch.device
+    ) -> None:
         super().__init__()
-        self.network, self.device, self._experience = model, experience.device, experience
-        log, rewards = experience.log, experience.rewards
-        self._states, following = map(flat, experience.observed(np.arange(len(rewards))))
-        model.adapt(self._states, experience.actions, rewards, following, experience.live)
-        outcomes = model.outcomes(torch.cat([following - self._states, rewards[:, None]], 1))
-        self._outcomes = torch.where(experience.live[:, None], outcomes, 0.0)
-        self._last_rewards, self._live = (rewards / model.reward_unit).float(), experience.live.float()
-        self._training_rows = torch.as_tensor(experience.own, device=self.device)
-        self._size = max(min(len(log) // 32, 512) // ranks.count(), 128)
+        self.network, self.device, self._tuning, self.decay = (
+            model,
+            device,
+            tuning,
+            tuning.model_decay,
+        )
+        fitting = _RESIDENT_BYTES // (8 * model.states.dim * BLOCK_ROWS)
+        rows = rows_of(sampled_blocks(log, min(max(fitting, _FEWEST_BLOCKS), _MOST_BLOCKS)), log)
+        states, following = (
+            flat(to_tensors(x[rows], device)) for x in (log.observations, log.next_observations)
+        )
+        actions, rewards, live = (
+            to_device(x[rows], device) for x in (log.actions, log.rewards, ~log.terminated)
+        )
+        stepped = model.adapt(states, actions, rewards, following, live)
+
+        self._inputs = model.inputs(states, actions)
+        # An ending's reward is often unlike the others, so it has an output of its own.
+        self._known = torch.cat([stepped[:, None].expand_as(states), live[:, None]], 1).float()
+        outcomes = model.outcomes(torch.cat([following - states, rewards[:, None]], 1))
+        self._outcomes = torch.where(self._known > 0, outcomes, 0.0)
+        self._endings = torch.stack([~live, ~stepped, rewards / model.reward_unit], 1).float()
+        seen, held_out = (np.flatnonzero(log.held_out[rows] == held) for held in (False, True))
+        self._own = to_device(np.array_split(seen, ranks.count())[ranks.rank()], device)
+        self._held_out = to_device(thinned(held_out, _PROBE_ROWS).copy(), device)
+        self._size = model.network.shape.members, max(min(len(log) // 32, 512) // ranks.count(), 128)
 
     def rates(self) -> dict[nn.Parameter, float]:
-        return dict.fromkeys(self.parameters(), _RATE)
+        return dict.fromkeys(self.parameters(), self._tuning.model_rate)
 
     def _errors(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The errors and predicted log noise where the episode goes on, and the loss on its endings."""
-        predicted: Prediction = self.network(self._states[rows], self._experience.actions[rows])
-        ends = 1 - self._live[rows]
-        endings = binary_cross_entropy_with_logits(predicted.ending_logit, ends)
-        endings += (ends * (predicted.last_reward - self._last_rewards[rows]).square()).mean()
-        live = self._live[rows, None]
-        return live * (predicted.mean - self._outcomes[rows]), live * predicted.log_noise, endings
+        """Each member's errors and predicted log noise on the known outcomes, and the loss on the endings."""
+        predicted: Prediction = self.network(self._inputs[rows])
+        ended, unexplained, reward = self._endings[rows].unbind(-1)
+        logits = predicted.ending_logit
+        endings = binary_cross_entropy_with_logits(logits, unexplained.expand_as(logits))
+        endings = (
+            endings * self.network.other_endings + (ended * (predicted.last_reward - reward).square()).mean()
+        )
+        known = self._known[rows]
+        return known * (predicted.mean - self._outcomes[rows]), known * predicted.log_noise, endings
 
     def round(self) -> Iterator[Named]:
-        places = torch.randint(len(self._training_rows), (STEPS_A_ROUND, self._size))
-        return ({"rows": rows} for rows in self._training_rows[to_device(places.numpy(), self.device)])
+        places = torch.randint(len(self._own), (STEPS_A_ROUND, *self._size))
+        return ({"rows": rows} for rows in self._own[to_device(places.numpy(), self.device)])
 
     def loss(self, inputs: Named) -> tuple[Tensor, Named]:
         errors, log_noise, endings = self._errors(inputs["rows"])
@@ -58,10 +86,11 @@ class ModelLearner(Learner):
         return loss, {"model": loss}
 
     def probe(self) -> tuple[Tensor, dict[str, float]]:
-        rows = torch.as_tensor(thinned(self._experience.held_out, _PROBE_ROWS), device=self.device)
-        errors, _, endings = self._errors(rows)
-        error = errors.abs().mean() + endings
-        return error, {"held_out/model": error.item()}
+        errors, log_noise, endings = self._errors(self._held_out)
+        noise = log_noise.mean(0).exp().nan_to_num(1.0)
+        self.network.calibrate_noise(errors.mean(0).nan_to_num(), noise, self._tuning.noisy_error)
+        error = errors.mean(0).abs().mean() + endings
+        return error.nan_to_num(math.inf), {"held_out/model": error.item()}
 
     @staticmethod
     def choose(evidence: Tensor) -> int:

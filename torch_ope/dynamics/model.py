@@ -7,14 +7,17 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from torch_ope.features.encoders import Standardize, action_encoder, is_image
-from torch_ope.features.network import Mlp
+from torch_ope.dynamics.ensemble import Ensemble, EnsembleShape
+from torch_ope.dynamics.limits import ending_limits, outside, unlimited, walls
+from torch_ope.encoders import Standardize, action_encoder, is_image
 from torch_ope.observations import Observations
 from torch_ope.spaces import Spaces, subspaces
 
-# A policy may go a little past the states of the log: this share of each coordinate's range.
-_MARGIN = 0.1
 _LOG_LEAST_NOISE = -5.0
+# A policy may earn a little more or less in a step than any in the log: this share of the rewards' range.
+_REWARD_MARGIN = 0.2
+# A direction with less variance than this, among standardised outcomes, has none but rounding.
+_ROUNDING = 1e-9
 
 
 def can_model(spaces: Spaces) -> bool:
@@ -22,7 +25,7 @@ def can_model(spaces: Spaces) -> bool:
 
 
 class Prediction(NamedTuple):
-    """A Gaussian over the standardised (s′ − s, r) if the episode goes on, and what happens if it ends."""
+    """A Gaussian over the standardised (s′ − s, r), and an ending's logit and reward."""
 
     mean: Tensor
     log_noise: Tensor
@@ -31,44 +34,83 @@ class Prediction(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The next state if the episode goes on, the probability that it does, and the expected reward."""
+    """The next state, the probability that the episode goes on, and the reward if it does and if it ends.
+
+    `disagreement` is the members' standard deviation, over that of the log's outcomes.
+    """
 
     states: Tensor
     live: Tensor
     reward: Tensor
+    last_reward: Tensor
+    disagreement: Tensor
+
+    @property
+    def mean_reward(self) -> Tensor:
+        return self.last_reward.lerp(self.reward, self.live.double())
 
 
 class TransitionModel(nn.Module):
-    def __init__(self, spaces: Spaces, widths: tuple[int, ...]) -> None:
+    """An ensemble's mean step. An episode ends where the next state passes the `endings` limits.
+
+    If the log has endings that those do not explain, it also ends with a predicted probability.
+    """
+
+    def __init__(self, spaces: Spaces, shape: EnsembleShape) -> None:
         super().__init__()
         self._boxes = {key: box for key, box in subspaces(spaces.observation).items() if isinstance(box, Box)}
         size = sum(math.prod(box.shape) for box in self._boxes.values())
         self.states, self.actions = Standardize(size), action_encoder(spaces.action)
         self.outcomes = Standardize(size + 1)
-        self.trunk = Mlp(size + self.actions.dim, widths, normalized=False)
-        self.head = nn.Linear(widths[-1], 2 * (size + 1) + 2)
-        self.state_range = nn.Buffer(torch.zeros(2, size, dtype=torch.float64))
+        self.network = Ensemble(size + self.actions.dim, 2 * (size + 1) + 2, shape)
+        self.state_range, self.walls, self.endings = (nn.Buffer(unlimited(size)) for _ in range(3))
         self.reward_range = nn.Buffer(torch.zeros(2, dtype=torch.float64))
+        self.noise_share = nn.Buffer(torch.ones(size + 1))
         self.whole = nn.Buffer(torch.zeros(size, dtype=torch.bool))
+        self.other_endings = nn.Buffer(torch.ones((), dtype=torch.bool))
+        # These keep what the log's outcomes always keep, such as two columns that are equal.
+        self.projection, self.noise_mixing = (nn.Buffer(torch.eye(size + 1)) for _ in range(2))
 
     def adapt(
         self, states: Tensor, actions: Tensor, rewards: Tensor, following: Tensor, live: Tensor
-    ) -> None:
-        """Take scales and limits from a log's columns."""
+    ) -> Tensor:
+        """Take scales and limits from a log's columns. Returns which rows have a next state to learn from."""
         self.states.adapt(states)
         self.actions.adapt(actions)
-        self.outcomes.adapt(torch.cat([following - states, rewards[:, None]], 1)[live])
+        changes = following - states
+        # After an ending, many logs hold zeros or the next episode's start, which no step leads to.
+        low, high = changes[live].aminmax(dim=0)
+        stepped = live | ~outside(changes, torch.stack([2 * low - high, 2 * high - low]))
+        reached = torch.cat([states, following[live]])
+        self.endings.copy_(ending_limits(reached, following[stepped & ~live]))
+        explained = stepped & ~live & outside(following, self.endings)
+        self.other_endings.copy_((~live & ~explained).any())
+
+        outcomes = torch.cat([changes, rewards[:, None]], 1)[live]
+        self.outcomes.adapt(outcomes)
+        variances, axes = torch.linalg.eigh(_second_moments(self.outcomes(outcomes)))
+        self.projection.copy_(axes * (variances > _ROUNDING) @ axes.T)
+        self.state_range.copy_(torch.stack(reached.aminmax(dim=0)))
         self.reward_range.copy_(torch.stack(rewards.aminmax()))
-        self.whole.copy_((states % 1 == 0).all(0))
-        low, high = states.aminmax(dim=0)
-        margin = _MARGIN * (high - low) * ~self.whole
-        # Some environments overstep their declared bounds, so these limit only the margin.
-        floor, ceiling = (
-            torch.cat([torch.tensor(getattr(box, end)).flatten().to(low) for box in self._boxes.values()])
+        self.whole.copy_((reached % 1 == 0).all(0))
+        declared = [
+            torch.cat([torch.tensor(getattr(box, end)).flatten().to(states) for box in self._boxes.values()])
             for end in ("low", "high")
-        )
-        self.state_range[0] = floor.clamp(low - margin, low)
-        self.state_range[1] = ceiling.clamp(high, high + margin)
+        ]
+        self.walls.copy_(walls(following[live | explained], torch.stack(declared)))
+        return live | explained
+
+    def calibrate_noise(self, errors: Tensor, noise: Tensor, noisy_error: float) -> None:
+        """From held-out `errors` and the predicted `noise`, both standardised and [N, size + 1].
+
+        An outcome that is predicted to well within `noisy_error` has little noise but the model's own error.
+        Adding all of that again would double it.
+        """
+        self.noise_share.copy_((errors.square().mean(0).sqrt() / noisy_error).clamp(max=1))
+        moments = _second_moments(errors / noise)
+        scale = moments.diagonal().clamp(min=1e-30).rsqrt()
+        variances, axes = torch.linalg.eigh(scale[:, None] * moments * scale)
+        self.noise_mixing.copy_(axes * variances.clamp(min=0).sqrt() @ axes.T)
 
     @property
     def reward_unit(self) -> Tensor:
@@ -77,24 +119,41 @@ class TransitionModel(nn.Module):
     def inputs(self, states: Tensor, actions: Tensor) -> Tensor:
         return torch.cat([self.states(states), self.actions(actions)], 1)
 
-    def forward(self, states: Tensor, actions: Tensor) -> Prediction:
-        output = self.head(self.trunk(self.inputs(states, actions)))
-        mean, noise = output[:, :-2].chunk(2, 1)
+    def forward(self, inputs: Tensor) -> Prediction:
+        """Each member's, with a leading axis of members."""
+        output = self.network(inputs)
+        mean, noise = output[..., :-2].chunk(2, -1)
         log_noise = _LOG_LEAST_NOISE + nn.functional.softplus(noise - _LOG_LEAST_NOISE)
-        return Prediction(mean, log_noise, output[:, -2], output[:, -1])
+        return Prediction(mean, log_noise, output[..., -2], output[..., -1])
 
-    def step(self, states: Tensor, actions: Tensor, noise: float) -> Outcome:
-        """One step, with that share of the predicted noise. Whole numbers, such as flags, stay whole."""
-        predicted: Prediction = self(states, actions)
-        shocks = torch.randn_like(predicted.mean) * predicted.log_noise.clamp(max=1).exp()
-        shocks[:, -1] = 0
-        outcome = self.outcomes.restore(predicted.mean.add(shocks, alpha=noise))
+    def step(
+        self, states: Tensor, actions: Tensor, shocks: Tensor | None = None, disagreement_noise: float = 0.0
+    ) -> Outcome:
+        """One step from `states` [N, size], with standard normal `shocks` [N, size + 1] or with no noise."""
+        members = self(self.inputs(states, actions))
+        mean, log_noise, ending_logit, last_reward = (part.mean(0) for part in members)
+        spread = (members.mean - mean).square().mean(0)
+        outcome = self.outcomes.restore(mean @ self.projection)
         following = states + outcome[:, :-1]
-        rounded = (following + 0.5 + noise * (torch.rand_like(following) - 0.5)).floor()
-        following = torch.where(self.whole, rounded, following).clamp(*self.state_range)
-        live = (-predicted.ending_logit).sigmoid()
-        reward = (self.reward_unit * predicted.last_reward.double()).lerp(outcome[:, -1], live.double())
-        return Outcome(following, live, reward.clamp(*self.reward_range))
+        rounding: Tensor | float = 0.5
+        if shocks is not None:
+            noise, mixed = log_noise.clamp(max=1).exp(), shocks @ self.noise_mixing
+            # Off the log the members disagree by more than the noise, and the step could be any of theirs.
+            sizes = torch.stack(
+                [self.noise_share * noise, disagreement_noise * (spread - noise**2).relu().sqrt()]
+            )
+            own, doubted = ((mixed * sizes) @ self.projection * self.outcomes.scale)[..., :-1]
+            # A Gaussian's tails would reach states that the task's own noise never did.
+            low, high = torch.where(self.endings.isinf(), self.state_range, self.walls)
+            following = (following + own).clamp(low.minimum(following), high.maximum(following)) + doubted
+            rounding = torch.special.ndtr(shocks[:, -1:])
+        following = torch.where(self.whole, (following + rounding).floor(), following).clamp(*self.walls)
+        live = (1 - ending_logit.sigmoid() * self.other_endings) * ~outside(following, self.endings)
+        low, high = self.reward_range
+        margin = _REWARD_MARGIN * (high - low)
+        reward = outcome[:, -1].clamp(low - margin, high + margin)
+        last_reward = (self.reward_unit * last_reward.double()).clamp(low, high)
+        return Outcome(following, live, reward, last_reward, spread.mean(1).sqrt())
 
     def observations(self, states: Tensor) -> Observations:
         """Undo `flat`."""
@@ -104,3 +163,7 @@ class TransitionModel(nn.Module):
             for (key, box), part in zip(self._boxes.items(), split, strict=True)
         }
         return shaped.get("", shaped)
+
+
+def _second_moments(rows: Tensor) -> Tensor:
+    return rows.double().T @ rows.double() / len(rows)

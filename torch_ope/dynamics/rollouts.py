@@ -1,129 +1,200 @@
-"""Rows that the transition model imagines under the policy, and how much weight they have earned.
+"""Episodes that the transition model imagines under each policy, from the log's start states.
 
-They fill in where the policy goes and the log does not, and they follow the policy's own occupancy, under
+They fill in where the policy goes and the log does not. They also follow the policy's own occupancy, under
 which linear FQI is a contraction.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from torch_ope.data.blocks import BLOCK_ROWS
-from torch_ope.dynamics.model import TransitionModel
-from torch_ope.features.target_actions import NEXT_DRAWS
+from torch_ope.data.blocks import rows_of, sampled_blocks
+from torch_ope.data.transitions import Transitions
+from torch_ope.dynamics.endings import EndingRule
+from torch_ope.dynamics.limits import outside
+from torch_ope.dynamics.model import Outcome, TransitionModel
+from torch_ope.errors import InputError
 from torch_ope.linear.horizon import Horizon
-from torch_ope.linear.traces import agreement
+from torch_ope.linear.traces import accumulate_
 from torch_ope.modules import seeded
 from torch_ope.observations import flat, to_tensors
-from torch_ope.policies.target import Target, drawn
-from torch_ope.rows.feature_rows import FeatureRows
-from torch_ope.rows.sums import Rows
-from torch_ope.uncertainty.coverage import EARLY_STEPS, QUERIES, Novelty
+from torch_ope.policies.target import Target
+from torch_ope.spaces import Space
+from torch_ope.tuning import Tuning
 
-_LONGEST_ROLLOUT = 1000
-_FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 16, 4096
-# A rollout ends when its discount, or its chance to have survived, falls below these.
+_LONGEST = 1000
+_FEWEST, _MOST = 16, 4096
+# A rollout ends when its discount, or its chance to have survived, falls below these. Q̂ values the rest.
 _LEAST_DISCOUNT, _LEAST_SURVIVAL = 0.02, 1e-3
-# This many rollouts are checked step by step, for as long as half of the discounted weight is still to come.
-_CHECKED_ROLLOUTS = 32
+# The most steps that run with the same shapes, and without waiting for the device.
+_STRETCH = 32
 
 
-class Imagined(NamedTuple):
-    """Rows whose weights sum to their share, each one's rollout, and how far they keep from the log."""
+class Rollouts(NamedTuple):
+    """One policy's imagined rows. `choices` are its action probabilities, or its action, at `following`.
 
-    rows: Rows
-    rollouts: Tensor
-    novelty: Novelty
-
-
-def model_share(
-    rows: FeatureRows, model: TransitionModel, policy: int, q_weights: Tensor, gamma: float
-) -> tuple[float, Tensor]:
-    """The share of the features' TD error that the model explains on the judged rows, and each |y − ŷ|.
-
-    That is 1 − Σ|y − ŷ| / Σ|y − Q(s, a)|, where y = r + γV(s′), and ŷ is the same for the model's outcome.
-    Noise in the task is in both sums, so a model earns little where there is much of it.
+    `weights` are the discounted occupancy. A row that has `left` the log stays put for the rest of the
+    horizon, and holds all that weight. `episodes` and `steps` say where each row is from, and
+    `disagreement` is the ensemble's there.
     """
-    log, basis, device, target = rows.log, rows.basis, rows.device, rows.targets[policy]
-    index = rows.neighbours.judged
-    observations, following = (
-        to_tensors(x[index], device) for x in (log.observations, log.next_observations)
-    )
-    actions, rewards, live = (rows.tensor(x[index]) for x in (log.actions, log.rewards, ~log.terminated))
-    outcome = model.step(flat(observations), actions, noise=0.0)
 
-    values = []
-    for successors in (following, model.observations(outcome.states)):
-        # The same random numbers for both, so that the policy's own noise does not count against the model.
-        with seeded(rows.choices.seed, device):
-            values.append(
-                basis.expected(successors, [target.choice(successors, rows.choices.space, NEXT_DRAWS)])[
-                    0
-                ].double()
-            )
-    real = rewards + gamma * live * (values[0] @ q_weights)
-    imagined = outcome.reward + gamma * outcome.live * (values[1] @ q_weights)
-    weights = agreement(
-        target.choice(observations, rows.choices.space, NEXT_DRAWS), actions, rows.choices.variances[policy]
-    ).double()
-    fitted = basis.logged(observations, actions).double() @ q_weights
-    errors = (real - imagined).abs()
-    ratio = (weights @ errors) / (weights @ (real - fitted).abs())
-    return (1 - ratio).nan_to_num(0.0).clamp(0, 1).item(), errors
+    states: Tensor
+    actions: Tensor
+    rewards: Tensor
+    following: Tensor
+    live: Tensor
+    choices: Tensor
+    weights: Tensor
+    left: Tensor
+    episodes: Tensor
+    steps: Tensor
+    disagreement: Tensor
 
 
-def imagine(
-    rows: FeatureRows, model: TransitionModel, target: Target, span: Horizon, count: int, share: float
-) -> Imagined:
-    """About `count` rows from the log's start states, weighted by their occupancy.
+def floor_reward(log: Transitions, span: Horizon, can_end: bool, quantile: float) -> float:
+    """What a step earns once a rollout has left the log: about the least that the log shows.
 
-    Rollouts are dropped as the discount falls, so that rows are spent where the weight is.
+    That is a low reward, which moves with any constant added to them all. Where episodes can end, it is the
+    rate of the worst return that followed a logged row, and at most the 0 that follows an ending.
     """
-    starts, device = rows.log.starts, rows.device
-    length = min(span.length, _LONGEST_ROLLOUT)
-    begun = min(max(round(count / length), _FEWEST_ROLLOUTS), _MOST_ROLLOUTS)
-    states = flat(
-        to_tensors(starts[torch.randperm(len(starts)).numpy()[np.arange(begun) % len(starts)]], device)
-    )
-    rollouts, survival = torch.arange(begun, device=device), torch.ones(begun, device=device)
-    actions = target.sample(model.observations(states), rows.choices.space)
+    if not can_end:
+        return float(np.quantile(log.rewards, quantile))
+    rows = rows_of(sampled_blocks(log, 32), log)
+    carry = span.matching_gamma * torch.as_tensor(log.continues[rows]).double()
+    return min(accumulate_(torch.tensor(log.rewards[rows]), carry, _LONGEST).min().item() / span.length, 0.0)
 
-    # Where the model is good, its predicted noise is its own error rather than the task's.
-    noise = (1 - share) ** 2
-    steps, choices, checked = [], [], []
-    for step in range(min(span.steps or _LONGEST_ROLLOUT, _LONGEST_ROLLOUT)):
-        outcome = model.step(states, actions, noise)
-        choice = target.choice(model.observations(outcome.states), rows.choices.space, 1)
-        weights = survival * (span.gamma**step / math.ceil(begun * span.gamma**step))
-        steps.append((states, actions, *outcome, weights, rollouts))
-        if step < EARLY_STEPS and span.gamma**step >= 0.5:
-            checked.append((states, actions, rollouts, survival))
-        choices.append(choice[0] if actions.is_floating_point() else choice)
 
-        survival, discount = survival * outcome.live, span.gamma ** (step + 1)
-        going = ((rollouts < math.ceil(begun * discount)) & (survival > _LEAST_SURVIVAL)).nonzero()[:, 0]
-        if discount < _LEAST_DISCOUNT or not len(going):
-            break
-        states, actions = outcome.states[going], drawn(choice, rows.choices.space)[going]
-        rollouts, survival = rollouts[going], survival[going]
+class Simulator:
+    """Runs policies in a transition model, all in one batch and with the same random numbers."""
 
-    states, actions, following, live, rewards, weights, rollouts = map(torch.cat, zip(*steps, strict=True))
-    phi, next_phi = [], []
-    for state, action, successor, choice in zip(
-        *(column.split(BLOCK_ROWS) for column in (states, actions, following, torch.cat(choices))),
-        strict=True,
-    ):
-        phi.append(rows.basis.logged(model.observations(state), action))
-        choice = choice[None] if action.is_floating_point() else choice
-        next_phi.append(rows.basis.expected(model.observations(successor), [choice])[0])
-    weights *= share / weights.sum()
-    imagined = Rows(torch.cat(phi), torch.cat(next_phi).mul_(live[:, None]), rewards, weights)
-    typical = torch.multinomial(weights, QUERIES, replacement=True)
-    unseen = rows.neighbours.novelty(model.observations(states[typical]), actions[typical]).unseen_steps
-    early = [torch.cat(column) for column in zip(*checked, strict=True)]
-    states, *others = (column[early[2] < _CHECKED_ROLLOUTS] for column in early)
-    stray = rows.neighbours.stray_share(model.observations(states), *others)
-    return Imagined(imagined, rollouts, Novelty(unseen, stray))
+    def __init__(
+        self,
+        model: TransitionModel,
+        log: Transitions,
+        space: Space,
+        span: Horizon,
+        rule: EndingRule | None,
+        tuning: Tuning,
+        seed: int,
+    ) -> None:
+        self.model, self._log, self._space, self.span, self._rule = model, log, space, span, rule
+        self._tuning, self._seed, self._device = tuning, seed, model.walls.device
+        can_end, mean = bool(rule or log.terminated.any()), float(log.rewards.mean())
+        self.floor = floor_reward(log, span, can_end, tuning.floor_quantile)
+        # What a step stands to lose where the model is wrong. An ending, which pays 0, may be a gain.
+        self.stake = max(
+            (max(mean, 0.0) if can_end else mean) - self.floor, float(log.rewards.std()) * (not can_end)
+        )
+        low, high = model.state_range
+        margin = tuning.margin * (high - low) + 1e-6 * high.abs()
+        self._region = torch.stack([low - margin, high + margin])
+
+    def step(self, states: Tensor, actions: Tensor, shocks: Tensor | None = None) -> Outcome:
+        """The model's step, with the user's rule for endings if there is one."""
+        outcome = self.model.step(states, actions, shocks, self._tuning.disagreement_noise)
+        if self._rule is None:
+            return outcome
+        live = ~self._rule(self.model.observations(outcome.states))
+        if self._rule.complete:
+            # With no logged ending, the model knows of no special reward for one.
+            last_reward = outcome.last_reward if self._log.terminated.any() else outcome.reward
+            return outcome._replace(live=live.float(), last_reward=last_reward)
+        return outcome._replace(live=live * outcome.live)
+
+    def _stretches(self, begun: int) -> Iterator[tuple[range, int]]:
+        """Runs of steps, with how many rollouts take them. Fewer do as the discount falls."""
+        span, size = self.span, min(max(round(self.span.length / 6), 1), _STRETCH)
+        steps = min(span.steps or _LONGEST, _LONGEST)
+        for first in range(0, steps, size):
+            if span.gamma**first >= _LEAST_DISCOUNT:
+                yield range(first, min(first + size, steps)), math.ceil(begun * span.gamma**first)
+
+    def _choices(self, targets: list[Target], states: Tensor, stream: int) -> Tensor:
+        """[K, n, ...] at states [K, n, size]. NaN where a policy fails on an imagined state."""
+        space, choices = self._space, []
+        for target, own in zip(targets, states, strict=True):
+            with seeded(self._seed * 1_000_003 + stream, self._device):
+                try:
+                    choice = target.unchecked_choice(self.model.observations(own), space, 1)
+                    choices.append(choice if isinstance(space, Discrete) else choice[0])
+                except InputError:
+                    shape = (int(space.n),) if isinstance(space, Discrete) else space.shape
+                    choices.append(torch.full((len(own), *shape), torch.nan, device=self._device))
+        return torch.stack(choices)
+
+    def _advance(
+        self, targets: list[Target], states: Tensor, choices: Tensor, survival: Tensor, step: int
+    ) -> tuple[Rollouts, Tensor]:
+        """One step of K × n rollouts, as columns [K, n, ...], and their chances to be under way after it."""
+        (policies, count, size), span, device = states.shape, self.span, self._device
+        with seeded(self._seed * 1_000_003 + 2 * step + 1, device):
+            shocks, coins = torch.randn(count, size + 1, device=device), torch.rand(count, 1, device=device)
+        actions = choices
+        if isinstance(self._space, Discrete):
+            actions = (choices.cumsum(-1)[..., :-1] <= coins).sum(-1)
+        found = self.step(states.flatten(0, 1), actions.flatten(0, 1), shocks.repeat(policies, 1))
+        outcome = Outcome(*(column.unflatten(0, (policies, count)) for column in found))
+
+        left = outside(outcome.states, self._region) & (outcome.live > 0)
+        going = ~left & (survival * outcome.live > _LEAST_SURVIVAL)
+        following = torch.where((left | (survival * outcome.live == 0))[..., None], states, outcome.states)
+        rest = Horizon(span.steps and span.steps - step, span.gamma).length
+        columns = Rollouts(
+            states,
+            actions,
+            torch.where(left, self.floor, outcome.mean_reward),
+            following,
+            torch.where(left, 1.0, outcome.live),
+            self._choices(targets, following, 2 * step + 2),
+            survival * torch.where(left, rest, 1.0) * (span.gamma**step / count),
+            left,
+            torch.arange(count, device=device).expand(policies, -1),
+            torch.full((policies, count), step, device=device),
+            outcome.disagreement,
+        )
+        return columns, survival * outcome.live * going
+
+    @torch.no_grad()
+    def rollouts(self, targets: list[Target]) -> list[Rollouts | None]:
+        """Each policy's. One that fails on an imagined state has none."""
+        length, starts = min(self.span.length, _LONGEST), self._log.starts
+        begun = min(max(round(self._tuning.imagined_rows / length), _FEWEST), _MOST)
+        order = np.random.default_rng(self._seed).permutation(len(starts))[np.arange(begun) % len(starts)]
+        states = flat(to_tensors(starts[order], self._device)).expand(len(targets), -1, -1)
+        choices = self._choices(targets, states, 0)
+        survival = torch.ones(len(targets), begun, device=self._device)
+
+        running = list(range(len(targets)))
+        found: dict[int, list[Rollouts]] = {policy: [] for policy in running}
+        for steps, count in self._stretches(begun):
+            states, choices, survival = states[:, :count], choices[:, :count], survival[:, :count]
+            taken = []
+            for step in steps:
+                columns, survival = self._advance(
+                    [targets[k] for k in running], states, choices, survival, step
+                )
+                states, choices = columns.following, columns.choices
+                taken.append(columns)
+            stretch = Rollouts(*(torch.cat(column, 1) for column in zip(*taken, strict=True)))
+            sound = (stretch.choices.flatten(1).sum(1) + stretch.following.flatten(1).sum(1)).isfinite()
+            for place, (policy, is_sound) in enumerate(zip(running, sound.tolist(), strict=True)):
+                found[policy].append(Rollouts(*(column[place] for column in stretch)))
+                if not is_sound:
+                    del found[policy]
+            kept = (sound & survival.any(1)).nonzero()[:, 0]
+            states, choices, survival = states[kept], choices[kept], survival[kept]
+            if not (running := [running[place] for place in kept.tolist()]):
+                break
+        return [_joined(found[policy]) if policy in found else None for policy in range(len(targets))]
+
+
+def _joined(stretches: list[Rollouts]) -> Rollouts:
+    """Without the rows of rollouts that had ended."""
+    whole = Rollouts(*map(torch.cat, zip(*stretches, strict=True)))
+    kept = whole.weights.nonzero()[:, 0]
+    return Rollouts(*(column[kept] for column in whole))

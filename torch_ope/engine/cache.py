@@ -51,13 +51,16 @@ def features_key(
     def key(part: Part) -> str | None:
         if isinstance(learned := part.network, LearnedFeatures):
             shape, tensors = learned.architecture, (learned.weights[name] for name in sorted(learned.weights))
-            return digest((shape.widths, shape.model_widths, shape.encoder), tensors)
+            return digest((shape.widths, shape.encoder), tensors)
         if part.network is not None:
             return of_network(part.network)
         return of_policy(part.lender) if part.lender else part.kind
 
     keys = [(key(part), part.kind, part.argument, part.size) for part in features.parts]
-    return digest((keys, features.components)) if all(each[0] for each in keys) else None
+    model = features.model.weights if features.model else {}
+    if not all(each[0] for each in keys):
+        return None
+    return digest((keys, features.components), (model[name] for name in sorted(model)))
 
 
 class Cache:
@@ -70,10 +73,12 @@ class Cache:
         if (kept := self.store.get(key)) is None:
             return None
         (result, own), tensors = kept
-        error = None if own is None else Error(tensors["shared"].to(self._device), own)
+        error = None if own is None else Error(tensors["shared"].to(self._device), own, tensors["signature"])
         return Estimate(PolicyResult.from_fields(result), error)
 
     def put(self, key: str, estimate: Estimate) -> None:
         error = estimate.error
         fields = [asdict(estimate.result), error and error.own]
-        self.store.put(key, Saved(fields, {"shared": error.shared} if error else {}))
+        self.store.put(
+            key, Saved(fields, {"shared": error.shared, "signature": error.signature} if error else {})
+        )

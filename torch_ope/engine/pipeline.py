@@ -1,7 +1,8 @@
 """A whole evaluation, from a loaded log and policies to results."""
 
+import copy
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,43 +15,27 @@ from numpy.typing import NDArray
 from torch_ope import __version__, ranks
 from torch_ope.data.environment import Environment
 from torch_ope.data.transitions import Transitions
+from torch_ope.dynamics.endings import EndingRule
+from torch_ope.dynamics.rollouts import Simulator
 from torch_ope.engine.cache import Cache, code_digest, features_key, policy_key
 from torch_ope.engine.simulation import true_value
-from torch_ope.errors import InputError
+from torch_ope.engine.stages import estimate
 from torch_ope.features.bases import Bases
 from torch_ope.features.basis import Basis
-from torch_ope.features.representation import Representation
-from torch_ope.features.target_actions import Choices
-from torch_ope.limits import MOST_FEATURES
+from torch_ope.features.representation import Representation, name_of
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.repair import Quantity
 from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.policies.target import Target
 from torch_ope.progress import Advance, Stage
 from torch_ope.results import LogSummary, PolicyResult, Results, Truth
-from torch_ope.rows.feature_rows import FeatureRows, group_size
-from torch_ope.rows.sums import Estimator
+from torch_ope.rows.neighbours import Neighbours
 from torch_ope.spaces import Spaces
-from torch_ope.tuning import RECIPES
-from torch_ope.uncertainty.assessment import Estimate, estimate, labels
-from torch_ope.uncertainty.bootstrap import WIDEST_BOOTSTRAP
-from torch_ope.uncertainty.coverage import Neighbours
+from torch_ope.uncertainty.assessment import Estimate, labels
 from torch_ope.uncertainty.decisions import best_probabilities
 from torch_ope.uncertainty.sampling import joint_covariance
 
-# Fixed features are often few and nearly exact, and lose by any more ridge than stability needs.
-_FIXED_FEATURES_RIDGE = 1e-7
-_WIDEST_BASIS = MOST_FEATURES + 1
 VERSIONS = {"torch_ope": __version__, "torch": str(torch.__version__), "gymnasium": gymnasium.__version__}
-
-
-def _check_width(dim: int, options: EvaluateOptions) -> None:
-    if dim > _WIDEST_BASIS:
-        cause = f"with the actions they make {dim} columns, and at most {_WIDEST_BASIS} are supported"
-        raise InputError("--features", cause, "Choose a narrower network")
-    if options.bootstrap and dim > WIDEST_BOOTSTRAP:
-        cause = f"the features make {dim} columns, and it takes at most {WIDEST_BOOTSTRAP}"
-        raise InputError("--bootstrap", cause, "Leave it out, for the closed-form interval")
 
 
 def _joined(estimates: list[Estimate], quantity: Quantity) -> tuple[list[PolicyResult], NDArray[np.float64]]:
@@ -72,7 +57,9 @@ def _settings(options: EvaluateOptions, device: torch.device) -> dict[str, Any]:
     """Arrays and functions from Python have no place in a results file."""
     starts = options.starts if isinstance(options.starts, str | PathLike | None) else "an array"
     factory = options.factory and str(options.factory)
-    return asdict(replace(options, device=str(device), starts=starts and str(starts), factory=factory))
+    settings = vars(options) | {"device": str(device), "starts": starts and str(starts), "factory": factory}
+    functions = {name: name_of(value) for name, value in settings.items() if callable(value)}
+    return copy.deepcopy(settings | functions) | {"effort": str(options.effort)}
 
 
 def context(log: Transitions, options: EvaluateOptions, device: torch.device) -> tuple[Any, ...]:
@@ -95,6 +82,7 @@ class Pipeline:
         self.options, self.device = options, device
         self.quantity = Quantity.of(Horizon.of(options.horizon, options.gamma), torch.as_tensor(log.rewards))
         self._neighbours = Neighbours(log, spaces, device)
+        self._rule = None if options.terminates is None else EndingRule(options.terminates, log, device)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -107,18 +95,6 @@ class Pipeline:
             log.source, self.spaces.env, len(log), len(log.first_rows), self.quantity.range, log.notes
         )
 
-    def _estimator(self, rows: FeatureRows) -> Estimator:
-        options = self.options
-        return Estimator(
-            self.quantity,
-            ridge=options.ridge or (None if rows.trained else _FIXED_FEATURES_RIDGE),
-            delta=options.delta,
-            # With a column for each state and action, weights cancel and the plain fit is exact.
-            reweight=options.reweight and not rows.tabular,
-            imagined_rows=RECIPES[options.effort].imagined_rows,
-            bootstrap=options.bootstrap,
-        )
-
     def _bases(self, features: Representation, lenders: list[Target]) -> Bases:
         return Bases(features, lenders, self.log, self.spaces, self.options.seed, self.device)
 
@@ -126,7 +102,6 @@ class Pipeline:
     def basis(self, targets: list[Target], features: Representation) -> Basis:
         """The last policy's. It fails if the features cannot serve."""
         basis, _ = next(self._bases(features, targets).of(targets[::-1]))
-        _check_width(basis.dim, self.options)
         return basis
 
     def _fresh(
@@ -135,15 +110,15 @@ class Pipeline:
         """The estimates of those of `targets` that are `wanted`. The others may lend their networks."""
         if not wanted:
             return
-        log, options, device, bases = self.log, self.options, self.device, self._bases(features, targets)
-        for basis, served in bases.of(wanted):
-            _check_width(basis.dim, options)
-            size, model = group_size(basis, log, device), bases.model if options.imagine else None
-            for first in range(0, len(served), size):
-                choices = Choices(log, self.spaces.action, served[first : first + size], options.seed, device)
-                rows = FeatureRows(choices, basis, self._neighbours)
-                yield from estimate(rows, model, self._estimator(rows), advance)
-                del rows
+        bases, simulator = self._bases(features, targets), self._simulator(features)
+        yield from estimate(wanted, bases, simulator, self._neighbours, self.quantity, self.options, advance)
+
+    def _simulator(self, features: Representation) -> Simulator | None:
+        options, span = self.options, self.quantity.span
+        if features.model is None or not len(self._neighbours.validation):
+            return None
+        model = features.model.network(self.spaces, self.device)
+        return Simulator(model, self.log, self.spaces.action, span, self._rule, options.tuning, options.seed)
 
     def truth(self, target: Target) -> Truth | None:
         options, span = self.options, self.quantity.span
@@ -159,7 +134,14 @@ class Pipeline:
         found: dict[str, Estimate] = {}
         cache, keys = None, {}
         # Ranks need not share a disk, and must all make the same passes.
-        if cached_in is not None and ranks.count() == 1 and (known := features_key(features)):
+        keeps = cached_in is not None and ranks.count() == 1
+        # A user's function could change unseen.
+        if (
+            keeps
+            and not any(map(callable, (self.options.estimator, self.options.terminates)))
+            and (known := features_key(features))
+        ):
+            assert cached_in is not None
             cache = Cache(cached_in, (context(self.log, self.options, self.device), known), self.device)
             keys = {target.name: key for target in targets if (key := policy_key(target))}
             for target in targets:

@@ -8,8 +8,8 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
+from torch_ope.encoders import Encoder, Standardize, deviation
 from torch_ope.errors import InputError
-from torch_ope.features.encoders import Encoder, Standardize, deviation
 from torch_ope.features.layers import agent_layer
 from torch_ope.modules import copy_of
 from torch_ope.observations import Observations

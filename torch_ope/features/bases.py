@@ -11,12 +11,12 @@ from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from torch_ope.data.transitions import Transitions
-from torch_ope.dynamics.model import TransitionModel
+from torch_ope.encoders import SpaceEncoder
+from torch_ope.errors import InputError
 from torch_ope.features import state_action
 from torch_ope.features.basis import Basis
 from torch_ope.features.classical import CLASSICAL
 from torch_ope.features.components import Components
-from torch_ope.features.encoders import SpaceEncoder
 from torch_ope.features.layers import agent_layer, untrained
 from torch_ope.features.one_hot import OneHot
 from torch_ope.features.representation import Part, Representation
@@ -84,36 +84,29 @@ class Bases:
         seed: int,
         device: torch.device,
     ) -> None:
-        self._features, self._log, self._spaces, self._seed, self._device = (
-            features,
-            log,
-            spaces,
-            seed,
-            device,
-        )
+        self._features, self.log, self.spaces, self._seed, self.device = features, log, spaces, seed, device
         self._name = f"features {features.name}"
-        self._trained = {learned: learned.networks(spaces, lenders, device) for learned in features.learned}
-        self.model: TransitionModel | None = next((each.model for each in self._trained.values()), None)
+        self._trained = {learned: learned.network(spaces, lenders, device) for learned in features.learned}
 
     @cached_property
     def _sample(self) -> tuple[Observations, Tensor]:
         """For scales and axes, from rows that the bounds do not use."""
-        log = self._log
+        log = self.log
         among = log.training_rows if self._trained or not len(log.held_out_rows) else log.held_out_rows
         rows = np.sort(np.random.default_rng(0).permutation(among)[:_SAMPLE_ROWS])
-        actions = torch.as_tensor(log.actions[rows], device=self._device)
-        return to_tensors(log.observations[rows], self._device), actions
+        actions = torch.as_tensor(log.actions[rows], device=self.device)
+        return to_tensors(log.observations[rows], self.device), actions
 
     def _layer(self, part: Part, agent: Target) -> _Source:
         observations, actions = self._sample
         agent = untrained(agent) if part.kind == "untrained" else agent
         few = each(lambda values: values[:2], observations), actions[:2]
         layer = agent_layer(agent, part.argument, *few, actor=part.kind == "actor")
-        keep = _KEPT_FOR_EACH_ACTION if isinstance(self._spaces.action, Discrete) else _KEPT
+        keep = _KEPT_FOR_EACH_ACTION if isinstance(self.spaces.action, Discrete) else _KEPT
         return _Source(layer, agent.source, layer.sees_actions, keep)
 
     def _classical(self, part: Part) -> _Source:
-        encoder = SpaceEncoder(self._spaces.observation).to(self._device).eval().requires_grad_(False)
+        encoder = SpaceEncoder(self.spaces.observation).to(self.device).eval().requires_grad_(False)
         encoder.adapt(self._sample[0])
         function = CLASSICAL[part.kind](encoder(self._sample[0]), part.size)
         # Products of high degree are far larger than the others, and must not drown them.
@@ -122,21 +115,21 @@ class Bases:
 
     def _source(self, part: Part, own: Target) -> _Source:
         if part.kind == "learned":
-            network = self._trained[part.network].features
+            network = self._trained[part.network]
             return _Source(partial(_without_indicators, network), self._name, True, MOST_FEATURES)
         if part.kind == "own":
             frozen, joint = Frozen(part.network, self._name), sees_actions(part.network)
-            if joint and isinstance(space := self._spaces.action, Joint):
+            if joint and isinstance(space := self.spaces.action, Joint):
                 return _Source(partial(_in_raw_actions, frozen, space), self._name, joint, None)
             return _Source(frozen, self._name, joint, None)
-        with seeded(self._seed, self._device):
+        with seeded(self._seed, self.device):
             return self._classical(part) if part.kind in CLASSICAL else self._layer(part, part.lender or own)
 
     def _components(self, source: _Source) -> Components:
         return Components(source.network, source.name, self._sample[: 1 + source.joint], source.keep)
 
     def _lifted(self, source: _Source) -> Basis:
-        components, space = self._components(source), self._spaces.action
+        components, space = self._components(source), self.spaces.action
         if source.joint:
             return state_action.JointLift(components, space, trained=bool(self._trained))
         if isinstance(space, Discrete):
@@ -155,12 +148,19 @@ class Bases:
 
     def of(self, targets: list[Target]) -> Iterator[tuple[Basis, list[Target]]]:
         """Each basis, with those of `targets` that it serves."""
+        for basis, served in self._each(targets):
+            if basis.dim > (most := MOST_FEATURES + 1):
+                cause = f"with the actions they make {basis.dim} columns, and at most {most} are supported"
+                raise InputError("--features", cause, "Choose a narrower network")
+            yield basis, served
+
+    def _each(self, targets: list[Target]) -> Iterator[tuple[Basis, list[Target]]]:
         features = self._features
         if features.alone == "learned":
-            yield self._trained[features.learned[0]].features, targets
+            yield self._trained[features.learned[0]], targets
             return
         if features.alone == "onehot":
-            yield OneHot(self._log, self._spaces, self._device), targets
+            yield OneHot(self.log, self.spaces, self.device), targets
             return
         groups: dict[Any, list[Target]] = {}
         own = any(part.differs_by_policy for part in features.parts)

@@ -10,18 +10,20 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torch_ope.dynamics.model import TransitionModel
+from torch_ope.dynamics.ensemble import EnsembleShape
+from torch_ope.dynamics.trained import TrainedModel
+from torch_ope.encoders import Encoder, SpaceEncoder
 from torch_ope.errors import InputError, reading
 from torch_ope.features.agent_encoder import AgentEncoder
-from torch_ope.features.encoders import Encoder, SpaceEncoder
 from torch_ope.features.network import FeatureNetwork
 from torch_ope.files import atomic
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Spaces
+from torch_ope.training.loop import under
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "features.safetensors"
 _KEY = "torch_ope_features"
 _TRAIN_AGAIN = "Train one for this job with torch-ope train"
@@ -29,52 +31,47 @@ _TRAIN_AGAIN = "Train one for this job with torch-ope train"
 
 @dataclass(frozen=True)
 class Architecture:
-    """`encoder` is None for a new one, or else "agent" or "agent:LAYER". No `model_widths` means no model."""
+    """`encoder` is None for a new one, or else "agent" or "agent:LAYER"."""
 
     spaces: Spaces
     widths: tuple[int, ...]
-    model_widths: tuple[int, ...]
     encoder: str | None
 
-
-class Networks(nn.Module):
-    """The feature network, and the transition model where there is one. `agent` lends its encoder."""
-
-    def __init__(self, shape: Architecture, agent: Target, device: torch.device, finetune: bool) -> None:
-        super().__init__()
-        spaces = shape.spaces
+    def network(self, agent: Target, device: torch.device, finetune: bool) -> FeatureNetwork:
+        """An untrained one. `agent` lends its encoder, if one is wanted."""
         encoder: Encoder
-        if shape.encoder is None:
-            encoder = SpaceEncoder(spaces.observation)
+        if self.encoder is None:
+            encoder = SpaceEncoder(self.spaces.observation)
         else:
-            layer = shape.encoder.partition(":")[2] or None
-            encoder = AgentEncoder(agent, layer, spaces.observation, device, finetune)
-        self.features = FeatureNetwork(encoder, spaces.action, shape.widths)
-        self.model = TransitionModel(spaces, shape.model_widths) if shape.model_widths else None
-        self.to(device)
+            layer = self.encoder.partition(":")[2] or None
+            encoder = AgentEncoder(agent, layer, self.spaces.observation, device, finetune)
+        return FeatureNetwork(encoder, self.spaces.action, self.widths).to(device)
 
 
 @dataclass(frozen=True, eq=False)
 class LearnedFeatures:
-    """What `train` returns, and `evaluate` takes as `features`. `training` records how it was made."""
+    """What `train` returns, and `evaluate` takes as `features`. `training` records how it was made.
+
+    `model` is the transition model that was trained on the same log, where there is one.
+    """
 
     architecture: Architecture
     training: dict[str, Any]
     weights: dict[str, Tensor] = field(repr=False)
     source: str = "learned"
+    model: TrainedModel | None = None
 
-    def networks(self, spaces: Spaces, targets: list[Target], device: torch.device) -> Networks:
-        """The networks, ready for a job in `spaces`. An agent's encoder takes its code from `targets`."""
+    def network(self, spaces: Spaces, targets: list[Target], device: torch.device) -> FeatureNetwork:
+        """The network, ready for a job in `spaces`. An agent's encoder takes its code from `targets`."""
         shape = self.architecture
         if difference := shape.spaces.difference(spaces):
             raise InputError(self.source, f"it does not match this job: {difference}", _TRAIN_AGAIN)
         for target in targets if shape.encoder else targets[:1]:
             with suppress(InputError, RuntimeError):
-                networks = Networks(shape, target, device, finetune=False).eval()
-                networks.load_state_dict(self.weights)
-                encoder = networks.features.encoder
-                if not isinstance(encoder, AgentEncoder) or encoder.is_as_signed():
-                    return networks
+                network = shape.network(target, device, finetune=False).eval()
+                network.load_state_dict(self.weights)
+                if not isinstance(network.encoder, AgentEncoder) or network.encoder.is_as_signed():
+                    return network
         if shape.encoder:
             cause = "it is built on an agent's encoder, and none of the policies has that architecture"
             raise InputError(self.source, cause, "Add a checkpoint of that agent to --policies")
@@ -86,15 +83,18 @@ def save_features(features: LearnedFeatures, path: str | PathLike[str]) -> None:
     if not isinstance(features, LearnedFeatures):
         cause = f"it saves what train returns, and not a {type(features).__name__}"
         raise InputError("save_features", cause, "Save your own network with torch, and pass it as features")
-    shape = features.architecture
+    shape, model = features.architecture, features.model
     config = {
         "format": FORMAT,
         **vars(shape),
         "spaces": shape.spaces.to_json(),
         "training": features.training,
     }
+    config["model"] = model and model.shape._asdict()
+    parts = {"features": features.weights, "model": model.weights if model else {}}
+    weights = {f"{part}.{name}": weight for part, own in parts.items() for name, weight in own.items()}
     with atomic(Path(path).expanduser()) as partial:
-        partial.write_bytes(safetensors.torch.save(features.weights, {_KEY: json.dumps(config)}))
+        partial.write_bytes(safetensors.torch.save(weights, {_KEY: json.dumps(config)}))
 
 
 def load_features(path: str | PathLike[str]) -> LearnedFeatures:
@@ -109,12 +109,32 @@ def load_features(path: str | PathLike[str]) -> LearnedFeatures:
             cause = f"its format, {config['format']}, is newer than this release"
             raise InputError(path, cause, "Upgrade torch_ope")
         weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        widths, model_widths = tuple(config["widths"]), tuple(config["model_widths"])
-        stored = sum(weight.numel() for weight in weights.values())
-        layers = [a * b for stack in (widths, model_widths) for a, b in pairwise(stack[:1] + stack)]
-        if not widths or sum(layers) > 2 * stored:
-            raise InputError(path, "its weights do not fit its config", _TRAIN_AGAIN)
-        if not all(weight.isfinite().all() for weight in weights.values()):
+        own, modelled = (under(weights, prefix) for prefix in ("features.", "model."))
+        # A model's limits are infinite where there is none.
+        if any(w.isnan().any() for w in modelled.values()) or not all(
+            w.isfinite().all() for w in own.values()
+        ):
             raise InputError(path, "its weights are NaN or infinite", _TRAIN_AGAIN)
-        shape = Architecture(Spaces.from_json(config["spaces"]), widths, model_widths, config["encoder"])
-        return LearnedFeatures(shape, config["training"], weights, str(path))
+        shape = Architecture(Spaces.from_json(config["spaces"]), tuple(config["widths"]), config["encoder"])
+        _check_size(path, EnsembleShape(1, shape.widths), own)
+        model = _model(path, config, shape.spaces, modelled) if modelled else None
+        return LearnedFeatures(shape, config["training"], own, str(path), model)
+
+
+def _check_size(path: Path, shape: EnsembleShape, weights: dict[str, Tensor]) -> None:
+    """A config must not ask for far more memory than its file fills."""
+    asked = shape.members * sum(a * b for a, b in pairwise(shape.widths[:1] + shape.widths))
+    if not 0 < asked <= 32 * sum(weight.numel() for weight in weights.values()):
+        raise InputError(path, "its weights do not fit its config", _TRAIN_AGAIN)
+
+
+def _model(path: Path, config: dict[str, Any], spaces: Spaces, weights: dict[str, Tensor]) -> TrainedModel:
+    given = {"members": 1, "widths": config["model_widths"]} if config["format"] == 1 else config["model"]
+    shape = EnsembleShape(**given | {"widths": tuple(given["widths"])})
+    _check_size(path, shape, weights)
+    if config["format"] == 1:
+        return TrainedModel.of_format_1(spaces, shape.widths, weights)
+    model = TrainedModel(shape, weights)
+    with torch.random.fork_rng([]):
+        model.network(spaces, torch.device("cpu"))
+    return model

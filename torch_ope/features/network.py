@@ -6,8 +6,8 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
+from torch_ope.encoders import Encoder, action_encoder
 from torch_ope.features.basis import JointBasis
-from torch_ope.features.encoders import Encoder, action_encoder
 from torch_ope.linear.kernels import quick_layers
 from torch_ope.modules import mixed_precision
 from torch_ope.observations import Observations
@@ -17,12 +17,11 @@ from torch_ope.spaces import Space
 class Mlp(nn.Module):
     """Trains in bfloat16 where it can, except for the first layer: that would blur its inputs."""
 
-    def __init__(self, inputs: int, widths: tuple[int, ...], *, normalized: bool) -> None:
+    def __init__(self, inputs: int, widths: tuple[int, ...]) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         for narrow, wide in pairwise((inputs, *widths)):
-            activation = [nn.LayerNorm(wide), nn.ReLU(inplace=True)] if normalized else [nn.SiLU()]
-            layers += [nn.Linear(narrow, wide), *activation]
+            layers += [nn.Linear(narrow, wide), nn.LayerNorm(wide), nn.ReLU(inplace=True)]
         self.first, self.rest = layers[0], nn.Sequential(*layers[1:])
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -39,7 +38,7 @@ class FeatureNetwork(nn.Module, JointBasis):
     def __init__(self, encoder: Encoder, space: Space, widths: tuple[int, ...]) -> None:
         super().__init__()
         self.encoder, self.actions = encoder, action_encoder(space)
-        self.trunk = Mlp(encoder.dim + self.actions.dim, widths, normalized=True)
+        self.trunk = Mlp(encoder.dim + self.actions.dim, widths)
         self.discrete = isinstance(space, Discrete)
         self.indicators = self.actions.dim if self.discrete else 1
         self.dim = self.indicators + widths[-1]

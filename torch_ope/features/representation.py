@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from torch_ope.dynamics.trained import TrainedModel
 from torch_ope.errors import InputError, summary
 from torch_ope.features.learned import LearnedFeatures, load_features
 from torch_ope.features.protocol import FeatureMap, StateFeatureMap
@@ -74,12 +75,16 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Representation:
-    """The `parts` side by side, cut to that many principal `components`. A resized one keeps its `family`."""
+    """The `parts` side by side, cut to that many principal `components`. A resized one keeps its `family`.
+
+    `model` is the transition model that lends it imagined rows.
+    """
 
     name: str
     parts: tuple[Part, ...]
     components: int | None = None
     family: str | None = None
+    model: TrainedModel | None = None
 
     @property
     def alone(self) -> str | None:

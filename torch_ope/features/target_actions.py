@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from torch_ope.data.blocks import BLOCK_ROWS, rows_of
 from torch_ope.data.transitions import Transitions
+from torch_ope.encoders import deviation
 from torch_ope.features.basis import Steps
-from torch_ope.features.encoders import deviation
 from torch_ope.linear.kernels import padding
 from torch_ope.linear.traces import Links, agreement, kernel_variance
 from torch_ope.modules import seeded
@@ -18,21 +19,30 @@ from torch_ope.observations import Array, Observations, thinned, to_device, to_t
 from torch_ope.policies.target import Target
 from torch_ope.policies.team import Team
 from torch_ope.spaces import Space
+from torch_ope.tuning import Tuning
 
 # Noise in a successor's sampled action averages out over the log, as the transitions' own noise does.
 NEXT_DRAWS = 2
-# An action is far from the log's if it is beyond their range by this share of that range.
-_FAR = 0.25
 _SCALE_ROWS = 2**17
 
 
-class Choices:
-    """A choice is probabilities [N, A] for discrete actions, or equally likely draws [m, N, *shape]."""
+class TargetActions:
+    """What several policies would do on a log's rows.
+
+    A policy's choice is probabilities [N, A] for discrete actions, or equally likely draws [m, N, *shape].
+    """
 
     def __init__(
-        self, log: Transitions, space: Space, targets: list[Target], seed: int, device: torch.device
+        self,
+        log: Transitions,
+        space: Space,
+        targets: list[Target],
+        seed: int,
+        tuning: Tuning,
+        device: torch.device,
     ) -> None:
         self.log, self.space, self.targets, self.seed, self.device = log, space, targets, seed, device
+        self._least_weight = tuning.least_weight
         # These shape training, which must learn nothing from the held-out rows.
         sample = to_tensors(log.observations[thinned(log.training_rows, BLOCK_ROWS // 4)], device)
         self._team = Team(targets, sample, stack=device.type == "cuda")
@@ -41,7 +51,9 @@ class Choices:
             scale = deviation(
                 to_device(log.actions[thinned(log.training_rows, _SCALE_ROWS)], device).double()
             )
-            self.variances = [kernel_variance(draws, scale) for draws in self.at(sample, NEXT_DRAWS, 0)]
+            self.variances = [
+                kernel_variance(draws, tuning.reach * scale) for draws in self.at(sample, NEXT_DRAWS, 0)
+            ]
 
     def at(self, observations: Observations, draws: int, stream: int) -> list[Tensor]:
         """Each policy gets the same random numbers, so that its result does not depend on its company."""
@@ -69,7 +81,7 @@ class Choices:
         choices = self.at(observations, NEXT_DRAWS, int(rows[0]))
         pairs = zip(choices, self.variances, strict=True)
         agreed = torch.stack([agreement(c.index_select(axis, own), actions, v) for c, v in pairs])
-        links = Links.of(agreed.roll(-1, 1) * to_device(continues, device), agreed)
+        links = Links(agreed.roll(-1, 1) * to_device(continues, device), agreed + self._least_weight)
         return Steps(observations, own, actions, [c.narrow(axis, 0, len(rows)) for c in choices], links)
 
     def steps(self, chunks: Sequence[Array]) -> Iterator[tuple[Array, Steps]]:
@@ -84,12 +96,16 @@ class Choices:
                 pending += [reader.submit(self._read, blocks) for blocks in chunks[number + 1 : number + 2]]
                 yield read[0], self._steps(*read)
 
-    def far_shares(self) -> list[float]:
-        """The share of logged states at which each policy's continuous action is far beyond the log's."""
-        if self.log.actions.dtype.kind != "f":
-            return [0.0] * len(self.targets)
-        low, high = (end.to(self.device) for end in torch.as_tensor(self.log.actions).aminmax(dim=0))
-        margin = _FAR * (high - low) + 1e-5 * high.abs()
-        choices = self.at(to_tensors(thinned(self.log.observations, BLOCK_ROWS), self.device), 1, 0)
-        beyond = [(draws[0] < low - margin) | (draws[0] > high + margin) for draws in choices]
-        return [rows.reshape(len(rows), -1).any(1).float().mean().item() for rows in beyond]
+    @cached_property
+    def sampled(self) -> list[Tensor]:
+        """Each policy's choice, with one draw, at states from all over the log."""
+        return self.at(to_tensors(thinned(self.log.observations, BLOCK_ROWS // 4), self.device), 1, 0)
+
+    def signatures(self) -> Tensor:
+        """[K, 64]. Their distances are about the root mean square gaps between the policies' choices."""
+        acted = torch.stack(self.sampled).cpu().double()
+        if self.log.actions.dtype.kind == "f":
+            acted /= deviation(torch.tensor(thinned(self.log.actions, BLOCK_ROWS)).double())
+        acted = acted.flatten(1)[:, : 16 * BLOCK_ROWS]
+        directions = np.random.default_rng(0).normal(size=(acted.shape[1], 64))
+        return acted @ torch.as_tensor(directions) / directions.size**0.5

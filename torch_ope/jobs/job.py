@@ -1,6 +1,6 @@
 """What the jobs share: loading a log and policies that agree, and training features for them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,8 +12,9 @@ from torch_ope import ranks
 from torch_ope.data.environment import Environment
 from torch_ope.data.sources import LogLike, read_log
 from torch_ope.data.transitions import Transitions
+from torch_ope.dynamics.trained import TrainedModel
 from torch_ope.engine.pipeline import Pipeline
-from torch_ope.engine.training import FEWEST_ROWS, train_features
+from torch_ope.engine.training import FEWEST_ROWS, Trainer
 from torch_ope.errors import InputError
 from torch_ope.features.learned import FILE_NAME, LearnedFeatures, load_features, save_features
 from torch_ope.features.representation import Part, Representation, parse
@@ -28,7 +29,7 @@ from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
 from torch_ope.report.training_curves import training_curves
 from torch_ope.spaces import Spaces
-from torch_ope.store import Store
+from torch_ope.store import Saved, Store
 
 Networks = Store[LearnedFeatures]
 
@@ -51,6 +52,7 @@ class Job:
     environment: Environment | None
     settings: TrainOptions
     device: torch.device
+    models: dict[object, TrainedModel | None] = field(default_factory=dict)
 
     def _lender(self, name: str | None) -> Target:
         named = [target for target in self.targets if name in (None, target.name, Path(target.source).stem)]
@@ -80,16 +82,29 @@ class Job:
             with seeded(self.settings.seed, self.device):
                 pipeline.basis(self.targets, replace(features, parts=fixed))
 
+    def _wants_model(self, learned: bool) -> bool:
+        wanted = learned if self.settings.imagine is None else self.settings.imagine
+        return wanted and getattr(self.settings, "reweight", True)
+
+    def _model(self, trainer: Trainer) -> TrainedModel | None:
+        """Trained once, for all the features that this log is given."""
+        key = self.log, self.settings.seed, self.settings.tuning
+        if key not in self.models:
+            self.models[key] = trainer.model()
+        return self.models[key]
+
     def train(self, stage: Stage, folder: Path | None, part: Part = _LEARNED) -> LearnedFeatures:
         settings = replace(self.settings, objective=part.argument or self.settings.objective)
+        store = Store[Saved](folder, folder and self.log.digest)
         with training_curves(folder) as record:
-            features, checkpoints = train_features(
-                self.log, self.spaces, self.targets, settings, self.device, stage, record, folder, part.size
-            )
+            trainer = Trainer(self.log, self.spaces, settings, self.device, stage, record, store)
+            features = trainer.features(self.targets, part.size)
+            if self._wants_model(True) and (model := self._model(trainer)):
+                features = replace(features, model=model)
+                features.training["steps_kept"]["model"] = model.steps
         if folder is not None:
             save_features(features, folder / FILE_NAME)
-        for checkpoint in checkpoints:
-            checkpoint.unlink(missing_ok=True)
+        store.drop(*store.keys())
         return features
 
     def trained(
@@ -101,7 +116,14 @@ class Job:
             own = folder / str(number + 1) if folder and number else folder
             network = kept.once(str(number), partial(self.train, stage, own, parts[place]))
             parts[place] = replace(parts[place], network=network)
-        return replace(features, parts=tuple(parts))
+        features = replace(features, parts=tuple(parts))
+        model = next((learned.model for learned in features.learned if learned.model), None)
+        if features.alone == "onehot" or not self._wants_model(model is not None):
+            return features
+        trainer = Trainer(
+            self.log, self.spaces, self.settings, self.device, stage, lambda *_: None, Store(None)
+        )
+        return replace(features, model=model or self._model(trainer))
 
     def pipeline(self, settings: EvaluateOptions) -> Pipeline:
         return Pipeline(self.log, self.spaces, self.environment, settings, self.device)

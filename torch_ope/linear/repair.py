@@ -31,6 +31,12 @@ class Quantity:
     def of(cls, span: Horizon, rewards: Tensor) -> Quantity:
         return cls(span, min(rewards.min().item(), 0.0), max(rewards.max().item(), 0.0))
 
+    def including(self, rewards: Tensor) -> Quantity:
+        """The same, with a range that also holds these rewards."""
+        return Quantity.of(
+            self.span, torch.cat([rewards, rewards.new_tensor([self.lowest_reward, self.highest_reward])])
+        )
+
     @property
     def range(self) -> tuple[float, float]:
         return self.lowest_reward * self.span.length, self.highest_reward * self.span.length

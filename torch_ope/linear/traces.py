@@ -11,16 +11,10 @@ from torch import Tensor
 
 from torch_ope.linear.horizon import Horizon
 
-# The distance at which a continuous action stops counting as the policy's, in the log's standard deviations.
-_REACH = 0.55
-# Rows where the log acts otherwise still teach how Q varies with the action.
-_LEAST_WEIGHT = 0.1
-_LONGEST = 32
 
-
-def kernel_variance(draws: Tensor, deviation: Tensor) -> Tensor:
-    """From a policy's draws [m, N, *shape] of actions whose logged `deviation` is [*shape]."""
-    return (_REACH * deviation) ** 2 + (draws[0] - draws[-1]).square().mean(0) / 2
+def kernel_variance(draws: Tensor, reach: Tensor) -> Tensor:
+    """From a policy's draws [m, N, *shape] of actions that count as its own within `reach` [*shape]."""
+    return reach**2 + (draws[0] - draws[-1]).square().mean(0) / 2
 
 
 def agreement(choice: Tensor, actions: Tensor, variance: Tensor | None) -> Tensor:
@@ -40,11 +34,6 @@ class Links(NamedTuple):
     carry: Tensor
     weight: Tensor
 
-    @classmethod
-    def of(cls, next_agreement: Tensor, own_agreement: Tensor) -> Links:
-        """`next_agreement` is that of the next row's action, and 0 where that row is not the next step."""
-        return cls(next_agreement, own_agreement + _LEAST_WEIGHT)
-
 
 def accumulate_(values: Tensor, carry: Tensor, length: int) -> Tensor:
     """x_t += carry_t · x_{t+1} from the end of each run of `length` rows, in place, for values [N, ...]."""
@@ -58,7 +47,7 @@ def accumulate_(values: Tensor, carry: Tensor, length: int) -> Tensor:
 
 
 def averaged_(
-    phi: Tensor, next_phi: Tensor, reward: Tensor, carry: Tensor, span: Horizon
+    phi: Tensor, next_phi: Tensor, reward: Tensor, carry: Tensor, span: Horizon, steps: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """next_phi [N, d] and reward [N] such that each row's TD residual is the mean along its trace.
 
@@ -68,7 +57,7 @@ def averaged_(
     if span.steps is not None or span.gamma == 0:
         return next_phi, reward, torch.ones_like(carry)
     carry = span.gamma * carry[:, None].to(phi.dtype)
-    rewards, lengths = accumulate_(torch.stack([reward, torch.ones_like(reward)], 1), carry, _LONGEST).T
-    change = accumulate_(next_phi.sub_(phi, alpha=1 / span.gamma), carry, _LONGEST)
+    rewards, lengths = accumulate_(torch.stack([reward, torch.ones_like(reward)], 1), carry, steps).T
+    change = accumulate_(next_phi.sub_(phi, alpha=1 / span.gamma), carry, steps)
     mean = change.div_(lengths[:, None].to(phi.dtype)).add_(phi, alpha=1 / span.gamma)
     return mean, rewards / lengths, lengths.to(phi.dtype)

@@ -1,6 +1,6 @@
 """What users can set for a job."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -9,8 +9,11 @@ from torch_ope.errors import InputError
 from torch_ope.limits import MOST_FEATURES
 from torch_ope.options.logs import LogOptions
 from torch_ope.options.validation import Options, check_flag, check_number
+from torch_ope.tuning import EFFORTS, Tuning
 
-EFFORTS = ("fast", "default", "thorough")
+Bounds = Mapping[int, Sequence[float | None]]
+"""The lowest and highest value of some of the observation's coordinates. None is no bound."""
+
 OBJECTIVE_NAMES = ("td", "bellman", "bcrl")
 
 
@@ -105,14 +108,16 @@ class TrainOptions(LogOptions, CommonOptions):
         objective: What features are trained for: td, bellman, bcrl, or several joined by +.
         encoder: Build on the last policy's own network: agent or agent:LAYER. By default, start from scratch.
         finetune: Train a copy of that network too, instead of keeping it frozen.
+        imagine: Add rows from a learned transition model. By default, only learned features get them.
     """
 
     gamma: float | None = None
     horizon: int | None = None
-    effort: str = "default"
+    effort: str | Tuning = "default"
     objective: str = "td"
     encoder: str | None = None
     finetune: bool = False
+    imagine: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -125,12 +130,18 @@ class TrainOptions(LogOptions, CommonOptions):
         if self.gamma is None:
             object.__setattr__(self, "gamma", 0.99 if self.horizon is None else 1.0)
         check_flag("finetune", self.finetune)
-        if self.effort not in EFFORTS:
+        if not isinstance(self.effort, Tuning) and self.effort not in EFFORTS:
             raise InputError("--effort", f"{self.effort!r} is not an effort", f"Use {', '.join(EFFORTS)}")
         if self.encoder is not None and str(self.encoder).partition(":")[0] != "agent":
             raise InputError("--encoder", f"{self.encoder!r} is not an encoder", "Use agent or agent:LAYER")
         if self.finetune and self.encoder is None:
             object.__setattr__(self, "encoder", "agent")
+        if self.imagine is not None:
+            check_flag("imagine", self.imagine)
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.effort if isinstance(self.effort, Tuning) else EFFORTS[self.effort]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,16 +178,19 @@ class EvaluateOptions(TrainOptions):
 
     Args:
         reweight: Weight the rows by each policy's occupancy. False gives the paper's unweighted estimator.
-        imagine: Add rows from the learned transition model, as far as it earns them on held-out episodes.
+        terminates: When an episode ends: the bounds of the observation's coordinates, as in {0: [0.7, null]},
+            or from Python a function that flags a batch of next observations. By default it is learned.
+        estimator: From Python, an estimator to use in place of the built-in ones.
         ridge: The ridge, as a share of the features' mean variance. It is raised where a fit diverges.
-            By default it is chosen on held-out episodes for learned features, and is 1e-7 for others.
+            By default it is 0.01 for learned features, and 1e-7 for others.
         delta: Intervals and bounds are for a confidence of 1 - delta.
         bootstrap: Take the sampling noise from this many resamples of the episodes. 0 uses the closed form.
         rollouts: Also run each policy for this many episodes, to show its true value.
     """
 
     reweight: bool = True
-    imagine: bool = True
+    terminates: Bounds | Callable[[Any], Any] | None = None
+    estimator: Callable[[Any], Any] | None = None
     ridge: float | None = None
     delta: float = 0.05
     bootstrap: int = 0
@@ -185,8 +199,30 @@ class EvaluateOptions(TrainOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_flag("reweight", self.reweight)
-        check_flag("imagine", self.imagine)
+        if self.estimator is not None and not callable(self.estimator):
+            raise InputError(
+                "estimator", f"{self.estimator!r} is not a function", "Give one that takes a Problem"
+            )
+        if self.terminates is not None and not callable(self.terminates):
+            object.__setattr__(self, "terminates", _bounds(self.terminates))
         check_number("ridge", self.ridge, 0, strict=True)
         check_number("delta", self.delta, 0, 1, strict=True)
         check_number("bootstrap", self.bootstrap or None, 20, 100_000, whole=True)
         check_number("rollouts", self.rollouts, 0, whole=True)
+
+
+def _bounds(given: Any) -> Bounds:
+    """With whole numbers for keys, which a JSON file gives as text."""
+    remedy = "Give each coordinate's lowest and highest value, such as {0: [0.7, null], 1: [-0.2, 0.2]}"
+    try:
+        bounds = {
+            int(key): [None if end is None else float(end) for end in ends] for key, ends in given.items()
+        }
+        ordered = all(low is None or high is None or low < high for low, high in bounds.values())
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError("--terminates", f"{given!r} is not a set of bounds", remedy) from error
+    if not bounds or not ordered:
+        raise InputError(
+            "--terminates", f"{given!r} leaves no state in which an episode goes on, or bounds none", remedy
+        )
+    return bounds

@@ -173,12 +173,17 @@ class Target:
             )
         return actions
 
+    def unchecked_choice(
+        self, observations: Observations, space: Space, draws: int, known: Any = None
+    ) -> Tensor:
+        """As `choice`, but with NaN where it fails, so that it need not wait for the device."""
+        if isinstance(space, Discrete):
+            return self.probabilities(observations, space, known)
+        return self.draws(observations, space, draws if self.is_random else 1, known)
+
     def choice(self, observations: Observations, space: Space, draws: int, known: Any = None) -> Tensor:
         """Its probabilities of discrete actions, or `draws` continuous ones: only one if it is not random."""
-        if isinstance(space, Discrete):
-            choice = self.probabilities(observations, space, known)
-        else:
-            choice = self.draws(observations, space, draws if self.is_random else 1, known)
+        choice = self.unchecked_choice(observations, space, draws, known)
         if not choice.isfinite().all():
             cause = f"it returned NaN, or an action outside {describe(space)}"
             raise InputError(self.source, cause, "Check its weights, and that it suits this environment")

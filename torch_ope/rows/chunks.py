@@ -48,8 +48,8 @@ class Chunk:
     def pieces(self) -> Iterator[Piece]:
         """With a block for each action, a piece is of one action, and its products skip the other blocks."""
         basis, sparse = self._basis, isinstance(self._basis, OneHot)
-        kinds = self._log.held_out[self.rows] & (not sparse)
-        kinds = kinds + (2 * self._log.actions[self.rows] if isinstance(basis, DiscreteBlocks) else 0)
+        held_out = self._log.held_out[self.rows] & (not sparse)
+        kinds = held_out + (2 * self._log.actions[self.rows] if isinstance(basis, DiscreteBlocks) else 0)
         for kind in np.bincount(kinds).nonzero()[0].tolist():
             columns = basis.columns(kind // 2, self.device) if isinstance(basis, DiscreteBlocks) else None
             for places in runs((kinds == kind).nonzero()[0], CHUNK_ROWS):

@@ -12,10 +12,10 @@ from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
 from torch_ope.features.basis import Basis, Expected
 from torch_ope.features.one_hot import OneHot
-from torch_ope.features.target_actions import NEXT_DRAWS, Choices
+from torch_ope.features.target_actions import NEXT_DRAWS, TargetActions
 from torch_ope.observations import Array, to_device, to_tensors
 from torch_ope.rows.chunks import Chunk
-from torch_ope.uncertainty.coverage import SAMPLE_BLOCKS, Neighbours
+from torch_ope.rows.neighbours import SAMPLE_BLOCKS, Neighbours
 
 # Noise in ν₀ does not average out over the log, so the start states share about this many draws.
 _START_DRAWS = 16_384
@@ -57,13 +57,9 @@ class FeatureRows:
     Every pass yields the same chunks. As much of the sample as fits is kept.
     """
 
-    def __init__(self, choices: Choices, basis: Basis, neighbours: Neighbours) -> None:
-        self.choices, self.basis, self.neighbours = choices, basis, neighbours
-        self.log, self.targets, self.device = log, _, device = (
-            choices.log,
-            choices.targets,
-            choices.device,
-        )
+    def __init__(self, actions: TargetActions, basis: Basis, neighbours: Neighbours) -> None:
+        self.actions, self.basis, self.neighbours = actions, basis, neighbours
+        self.log, self.targets, self.device = log, _, device = actions.log, actions.targets, actions.device
         self.trained, self.tabular = basis.trained, isinstance(basis, OneHot)
         self._room = _free_bytes(device) // 4
         # The size takes no account of the policies, whose random numbers must not depend on their company.
@@ -80,7 +76,7 @@ class FeatureRows:
 
     def chunks(self, wanted: list[Array]) -> Iterator[Chunk]:
         """Those of `wanted`, which is from `sample` or `groups`."""
-        fresh = self.choices.steps([blocks for blocks in wanted if blocks[0] not in self._cache])
+        fresh = self.actions.steps([blocks for blocks in wanted if blocks[0] not in self._cache])
         for first in (int(blocks[0]) for blocks in wanted):
             if (chunk := self._cache.get(first)) is None:
                 rows, steps = next(fresh)
@@ -88,6 +84,9 @@ class FeatureRows:
                 if first in self._sampled and self._fits(chunk.phi, *chunk.expected.held):
                     self._cache[first] = chunk
             yield chunk
+
+    def every_chunk(self) -> Iterator[Chunk]:
+        return self.chunks([blocks for share in (self.sample, *self.groups) for blocks in share])
 
     def _fits(self, *tensors: Tensor) -> bool:
         size = sum(24 * x._nnz() if x.is_sparse else x.nbytes for x in tensors)
@@ -106,7 +105,7 @@ class FeatureRows:
             if (found := self._starts.get(first)) is None:
                 observations = to_tensors(starts[first : first + BLOCK_ROWS], self.device)
                 found = basis.when_asked(
-                    basis.encoded(observations), self.choices.at(observations, draws, first + 2)
+                    basis.encoded(observations), self.actions.at(observations, draws, first + 2)
                 )
                 if first < len(self.sample) * BLOCK_ROWS and self._fits(*found.held):
                     self._starts[first] = found

@@ -10,7 +10,7 @@ from torch_ope.linear.moments import Moments
 from torch_ope.progress import Advance
 from torch_ope.rows.chunks import Piece
 from torch_ope.rows.feature_rows import FeatureRows
-from torch_ope.rows.sums import MOST_CLUSTERS, Gathered, added
+from torch_ope.rows.sums import MOST_CLUSTERS, LogSums, added
 from torch_ope.rows.weighting import Weighting
 
 
@@ -99,10 +99,8 @@ def _add_chunk(
         tallies[0].add(piece, replace(shared, cross=stacked))
 
 
-def whole_pass(
-    rows: FeatureRows, weightings: list[Weighting], advance: Advance
-) -> tuple[list[Gathered], float]:
-    """The unweighted sums and then each weighting's, and the largest ‖φ‖. `advance` is told of shares.
+def whole_pass(rows: FeatureRows, weightings: list[Weighting], advance: Advance) -> list[LogSums]:
+    """The unweighted sums and then each weighting's. `advance` is told of shares.
 
     Weighted fits of trained features need the unweighted Σφφ′ᵀ only of the held-out rows. The rest is left 0.
     """
@@ -125,10 +123,12 @@ def whole_pass(
             own += [added(sums)] if rows.groups else []
 
     ranks.add_([cluster_weights])
-    gathered = []
+    gathered, norm = [], ranks.largest(longest.item())
     for place, own in enumerate(found):
         seen, held_out, *parts = _over_ranks(own, rows, weighted=place > 0)
         assert seen is not None
-        gathered.append(Gathered(seen, held_out, [part for part in parts if part], cluster_weights[place]))
+        gathered.append(
+            LogSums(seen, held_out, [part for part in parts if part], cluster_weights[place], norm)
+        )
         _checked(gathered[-1].total, rows, weightings[place - 1].policy if place else 0)
-    return gathered, ranks.largest(longest.item())
+    return gathered

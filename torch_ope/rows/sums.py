@@ -1,4 +1,4 @@
-"""Rows as they enter a fit, their moments, and the settings of the fit."""
+"""Rows as they enter a fit, and the sums of a whole log."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from torch_ope.linear.influence import Influence
 from torch_ope.linear.moments import Moments
-from torch_ope.linear.repair import Quantity
 
 # Sums of independent episodes are as independent, and more of them than this add no precision.
 MOST_CLUSTERS = 4096
@@ -45,33 +44,24 @@ def added(parts: Iterable[Moments | None]) -> Moments | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Gathered:
+class LogSums:
     """A whole log's moments, split into `seen` and `held_out` rows, and each cluster's weight in them.
 
     If it is larger than its sample, `parts` split them another way: the sample's, then each group's.
+    `longest` is the largest ‖φ‖.
     """
 
     seen: Moments
     held_out: Moments | None
     parts: list[Moments]
     cluster_weights: Tensor
+    longest: float
 
     @cached_property
     def total(self) -> Moments:
         return self.seen if self.held_out is None else self.seen + self.held_out
 
-    def of(self, policy: int) -> Gathered:
+    def of(self, policy: int) -> LogSums:
         """One policy's, as a batch of one."""
         seen, *parts = (moments[policy][None] for moments in (self.seen, *self.parts))
         return replace(self, seen=seen, held_out=self.held_out and self.held_out[policy][None], parts=parts)
-
-
-class Estimator(NamedTuple):
-    """How to fit. With no `ridge` it is chosen on held-out rows."""
-
-    quantity: Quantity
-    ridge: float | None
-    delta: float
-    reweight: bool
-    imagined_rows: int
-    bootstrap: int

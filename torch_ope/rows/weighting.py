@@ -4,17 +4,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.moments import Moments
-from torch_ope.linear.repair import StableFit
 from torch_ope.linear.traces import averaged_
 from torch_ope.rows.chunks import Chunk, Piece
-from torch_ope.rows.sums import Gathered, Rows
-from torch_ope.uncertainty.coverage import Novelty
-
-_LEAST_RATIO, _LARGEST_RATIO = 0.05, 50.0
+from torch_ope.rows.imagined import ImaginedSums
+from torch_ope.rows.sums import Rows
+from torch_ope.tuning import Tuning
 
 
 class Summed(NamedTuple):
@@ -25,42 +24,46 @@ class Summed(NamedTuple):
     next_phi: Tensor | None
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Weighting:
-    """How one policy's rows are weighted. φᵀ`ratio` is its occupancy over the first pass's distribution.
+    """How one policy's rows enter its fit: all alike if `uniform`, or by their actions' agreement with it.
 
-    `imagined` holds `share` of the weight, and `imagined_variance` is what its rollouts add to the value's.
-    `novelty` is theirs, and `model_errors` are the model's on the judged rows. `first` are the sample's
-    moments under the first weights.
+    If `traced`, a row's TD residual is the mean along the rows that follow it. φᵀ`ratio` is the policy's
+    occupancy over the first weights, under which the sample's moments were `first`. `imagined` rows hold
+    `share` of the weight.
     """
 
     policy: int
     span: Horizon
-    traced: bool
+    tuning: Tuning
+    uniform: bool = False
+    traced: bool = False
     ratio: Tensor | None = None
-    share: float = 0.0
-    novelty: Novelty | None = None
-    imagined: Moments | None = None
-    imagined_variance: float = 0.0
-    model_errors: Tensor | None = None
     first: Moments | None = None
+    imagined: ImaginedSums | None = None
+    share: float = 0.0
 
     def _weights(self, own: Tensor, times: Callable[[Tensor], Tensor]) -> Tensor:
         """`times` multiplies the rows' φ by a vector."""
         if self.ratio is None:
             return own
-        return own * (times(self.ratio).clamp(0, _LARGEST_RATIO) + _LEAST_RATIO)
+        return own * (times(self.ratio).clamp(0, self.tuning.largest_ratio) + self.tuning.least_ratio)
 
     def _traced(self, plain: Rows, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
         """The successors, rewards and own weights."""
         carry, weights = (part[self.policy] for part in chunk.links)
+        weights = torch.ones_like(weights) if self.uniform else weights
         if not self.traced:
             return plain.next_phi, plain.reward, weights
-        next_phi, reward, lengths = averaged_(plain.phi, plain.next_phi, plain.reward, carry, self.span)
+        next_phi, reward, lengths = averaged_(
+            plain.phi, plain.next_phi, plain.reward, carry, self.span, self.tuning.trace_steps
+        )
         return next_phi, reward, weights * lengths
 
     def rows(self, plain: Rows, chunk: Chunk) -> Rows:
         """From the chunk's `plain` rows, whose successors it may overwrite."""
+        if self.uniform and not self.traced:
+            return plain
         next_phi, reward, own = self._traced(plain, chunk)
         return Rows(plain.phi, next_phi, reward, self._weights(own, plain.phi.mv))
 
@@ -80,25 +83,4 @@ class Weighting:
     def mixed(self, logged: Moments) -> Moments:
         """The log's moments with the imagined ones, at a total weight of 1."""
         logged = logged.with_weight(1 - self.share)
-        return logged if self.imagined is None else logged + self.imagined
-
-
-class Fitted(NamedTuple):
-    """A policy's fit, the ridge that was tried first, the log's sums in it, and any weighting."""
-
-    found: StableFit
-    first_ridge: float
-    gathered: Gathered
-    weighting: Weighting | None
-
-    def rows(self, plain: Rows, chunk: Chunk) -> Rows:
-        """The chunk as it entered the fit, but for `scale`."""
-        return self.weighting.rows(plain, chunk) if self.weighting else plain
-
-    def mixed(self, logged: Moments) -> Moments:
-        return self.weighting.mixed(logged) if self.weighting else logged
-
-    @property
-    def scale(self) -> float:
-        """What `mixed` multiplies the whole log's weights by."""
-        return (1 - self.weighting.share) / self.gathered.total.weight.item() if self.weighting else 1.0
+        return logged + self.imagined.moments.with_weight(self.share) if self.imagined else logged

@@ -4,19 +4,15 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from torch_ope import ranks
-from torch_ope.errors import reading
-from torch_ope.files import atomic
 from torch_ope.modules import seeded
 from torch_ope.progress import Advance
+from torch_ope.store import Saved, Store
 from torch_ope.training.optimizer import WhitenedAdam
 from torch_ope.training.stepping import Named, Stepper, can_record
 
@@ -37,6 +33,7 @@ class Learner(nn.Module):
     network: nn.Module
     device: torch.device
     replayable: bool
+    decay = 0.0
 
     def rates(self) -> dict[nn.Parameter, float]:
         raise NotImplementedError
@@ -65,39 +62,38 @@ def copied(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
 
 
-def _under(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def under(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def _saved(kept: dict[str, Tensor], state: nn.Module, done: int, history: list[Any]) -> bytes:
-    text = torch.tensor(list(json.dumps([done, history]).encode()), dtype=torch.uint8)
-    return safetensors.torch.save(kept | copied(state, "state.") | {"history": text})
+def from_first_rank(own: Saved) -> Saved:
+    """Only the first rank saves its work, and ranks on unlike hardware round differently."""
+    fields = json.loads(ranks.from_first(json.dumps(own.fields).encode()))
+    return Saved(fields, safetensors.torch.load(ranks.from_first(safetensors.torch.save(own.tensors))))
 
 
 def run_loop(
-    learner: Learner, rounds: int, seed: int, checkpoint: Path | None, record: Record, advance: Advance
+    learner: Learner,
+    rounds: int,
+    whiten: bool,
+    seed: int,
+    store: Store,
+    key: str,
+    record: Record,
+    advance: Advance,
 ) -> int:
     """Train, leave the best snapshot in `learner.network`, and return the number of steps that it had.
 
-    Each round seeds itself, so a run that resumes from `checkpoint` ends as an unbroken one does.
+    Each round seeds itself, so a run that resumes from `key` in the `store` ends as an unbroken one does.
     """
-    optimizer = WhitenedAdam(learner.rates())
+    optimizer = WhitenedAdam(learner.rates(), learner.decay, whiten)
     state = nn.ModuleDict({"learner": learner, "optimizer": optimizer})
     stops = sorted({math.ceil(share * rounds) for share in SNAPSHOTS})
-    kept: dict[str, Tensor] = {}
-    history: list[Any] = []
-    done = 0
-    resumes = checkpoint is not None and checkpoint.exists()
-    if resumes or ranks.count() > 1:
-        # Every rank starts from the first one's state, which alone has a checkpoint.
-        with reading(checkpoint, "an interrupted training") if checkpoint and resumes else nullcontext():
-            content = checkpoint.read_bytes() if checkpoint and resumes else _saved(kept, state, 0, [])
-            kept = safetensors.torch.load(ranks.from_first(content))
-            state.load_state_dict(_under(kept, "state."))
-            done, history = json.loads(bytes(kept["history"].tolist()))
-        for entry in history:
-            record(*entry)
-        advance(done)
+    (done, history), kept = from_first_rank(store.get(key) or Saved([0, []], copied(state, "state.")))
+    state.load_state_dict(under(kept, "state."))
+    for entry in history:
+        record(*entry)
+    advance(done)
 
     replay = learner.replayable and can_record(learner.device) and ranks.count() == 1
     stepper = Stepper(learner.loss, optimizer, replay)
@@ -119,11 +115,10 @@ def run_loop(
                 )
             history.append((number * STEPS_A_ROUND, figures))
             record(*history[-1])
-            if checkpoint is not None and number in stops:
-                with atomic(checkpoint) as partial:
-                    partial.write_bytes(_saved(kept, state, number, history))
+            if number in stops:
+                store.put(key, Saved([number, history], kept | copied(state, "state.")))
         advance(1)
 
     best = stops[learner.choose(torch.stack([kept[f"evidence.{stop}"] for stop in stops]))]
-    learner.network.load_state_dict(_under(kept, f"snapshot.{best}."))
+    learner.network.load_state_dict(under(kept, f"snapshot.{best}."))
     return best * STEPS_A_ROUND

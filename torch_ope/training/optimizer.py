@@ -23,34 +23,41 @@ class Phase(NamedTuple):
     refreshes: bool
 
 
-class _Axes(nn.Module):
-    """The eigenvectors of a running mean of GᵀG, for one weight's gradients G [outputs, inputs]."""
+def _matrices(weight: Tensor) -> Tensor:
+    """A weight as [outputs, inputs], or an ensemble's as [members, outputs, inputs]."""
+    return weight if weight.ndim == 3 else weight.flatten(1)
 
-    def __init__(self, inputs: int) -> None:
+
+class _Axes(nn.Module):
+    """The eigenvectors of a running mean of GᵀG, for one weight's gradients G [..., outputs, inputs]."""
+
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.covariance = nn.Buffer(torch.zeros(inputs, inputs, dtype=torch.float32))
-        self.vectors = nn.Buffer(torch.eye(inputs, dtype=torch.float32))
+        *members, _, inputs = self.shape = _matrices(weight).shape
+        self.covariance = nn.Buffer(torch.zeros(*members, inputs, inputs, dtype=torch.float32))
+        self.vectors = nn.Buffer(torch.eye(inputs, dtype=torch.float32).repeat(*members, 1, 1))
 
     def refresh(self, momentum: Tensor) -> None:
         """Find the eigenvectors again, and turn `momentum` from the old ones to the new."""
         covariance = self.covariance.double().nan_to_num()
         # Dead units repeat the eigenvalue 0, on which `eigh` can fail to converge. A shift avoids that.
-        shifted = covariance / covariance.trace().clamp(min=1e-300) + torch.eye(len(covariance)).to(
-            covariance
-        )
+        shifted = covariance / covariance.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-300)
+        shifted.diagonal(dim1=-2, dim2=-1).add_(1.0)
         vectors = torch.linalg.eigh(shifted).eigenvectors.float()
-        momentum.copy_(momentum @ self.vectors.T @ vectors)
+        momentum.copy_(momentum @ self.vectors.mT @ vectors)
         self.vectors.copy_(vectors)
 
 
 class WhitenedAdam(nn.Module):
-    """Each parameter has its own rate. It is a module so that its state is saved like any other."""
+    """Each parameter has its own rate, and matrices `decay`. As a module, its state is saved like any."""
 
-    def __init__(self, rates: dict[nn.Parameter, float]) -> None:
+    def __init__(self, rates: dict[nn.Parameter, float], decay: float = 0.0, whiten: bool = True) -> None:
         super().__init__()
-        self._parameters_, self._rates = list(rates), list(rates.values())
+        self._parameters_, self._rates, self._decay = list(rates), list(rates.values()), decay
         self._sizes = [parameter.numel() for parameter in rates]
-        self._axes = [_Axes(p[0].numel()) if p.ndim > 1 and p[0].numel() <= _WIDEST else None for p in rates]
+        self._axes = [
+            _Axes(p) if whiten and p.ndim > 1 and _matrices(p).shape[-1] <= _WIDEST else None for p in rates
+        ]
         self.axes = nn.ModuleList(axes for axes in self._axes if axes is not None)
         self.momentum = nn.Buffer(torch.zeros(sum(self._sizes), dtype=torch.float32))
         self.squares = nn.Buffer(torch.zeros_like(self.momentum))
@@ -78,7 +85,9 @@ class WhitenedAdam(nn.Module):
             for weight, rate, axes, step in zip(
                 self._parameters_, self._rates, self._axes, steps, strict=True
             ):
-                step = step if axes is None else step.view(len(weight), -1) @ axes.vectors.T
+                step = step if axes is None else step.view(axes.shape) @ axes.vectors.mT
+                if self._decay and weight.ndim > 1:
+                    weight.mul_(1 - rate * self._decay * self.pace)
                 weight.sub_(step.view_as(weight), alpha=rate)
 
     def _turned(self, gradients: tuple[Tensor, ...], phase: Phase) -> Tensor:
@@ -88,9 +97,9 @@ class WhitenedAdam(nn.Module):
             gradients, self._axes, self.momentum.split(self._sizes), strict=True
         ):
             if axes is not None:
-                gradient = gradient.flatten(1).float()
+                gradient = _matrices(gradient).float()
                 if phase.observes:
-                    axes.covariance.lerp_((gradient.T @ gradient).float(), 1 - _COVARIANCE)
+                    axes.covariance.lerp_((gradient.mT @ gradient).float(), 1 - _COVARIANCE)
                 if phase.refreshes:
                     axes.refresh(momentum.view_as(gradient))
                 gradient = gradient @ axes.vectors

@@ -1,154 +1,141 @@
-"""From one basis's feature rows to each of its policies' results."""
+"""From an estimator's fits to each policy's result: its interval, bound, diagnostics and verdict."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_ope.dynamics.model import TransitionModel
-from torch_ope.estimators.reweighted import planned, reweighted_fit
+from torch_ope.errors import InputError
+from torch_ope.estimators.protocol import LinearFit, PointEstimate, Problem
 from torch_ope.linear.certificate import RIDGES, certificates
-from torch_ope.linear.repair import stable_fits
-from torch_ope.linear.selection import held_out_ridge
 from torch_ope.linear.theory.rates import MORE_TO_HALVE
 from torch_ope.policies.target import Target
-from torch_ope.progress import Advance
 from torch_ope.results import Bound, Diagnostics, PolicyResult
-from torch_ope.rows.feature_rows import FeatureRows
-from torch_ope.rows.passes import whole_pass
-from torch_ope.rows.sums import Estimator, Gathered
-from torch_ope.rows.weighting import Fitted
+from torch_ope.rows.sums import LogSums
 from torch_ope.training.loop import SNAPSHOTS
 from torch_ope.uncertainty import geometry
-from torch_ope.uncertainty.approximation import shortfall
+from torch_ope.uncertainty.approximation import approximation_error
+from torch_ope.uncertainty.coverage import unlogged_actions
 from torch_ope.uncertainty.decisions import half_width
-from torch_ope.uncertainty.fit_statistics import Survey, surveyed
-from torch_ope.uncertainty.sampling import Error, sampling_error
+from torch_ope.uncertainty.fit_statistics import FitStatistics, fit_statistics
+from torch_ope.uncertainty.sampling import Error, hidden_risk, sampling_error
+from torch_ope.uncertainty.sensitivity import alternative_gaps, retraced_moments
 from torch_ope.uncertainty.verdict import DIVERGED, Evidence, Verdict, judge
 
 # Each λ that the bounds try costs a solve, so wider features try only λ = 1.
 _WIDEST_SEARCH = 512
+_UNCHECKED = Verdict("weak", ("its interval holds only the standard error that the estimator gave",))
 
 
 class Estimate(NamedTuple):
-    """An unsupported policy has no `error`. `held_out` [2, n] is Q̂ and its TD error on the judged rows."""
+    """An unsupported policy has no `error`.
+
+    `held_out` [2, n] is Q̂ and its TD error on the validation rows.
+    """
 
     result: PolicyResult
     error: Error | None
     held_out: Tensor | None = None
 
 
-def estimate(
-    rows: FeatureRows, model: TransitionModel | None, estimator: Estimator, advance: Advance
+def assess(
+    problem: Problem, fits: Sequence[LinearFit | PointEstimate | None], delta: float, bootstrap: int
 ) -> list[Estimate]:
-    """The estimate of each of `rows.targets`. `advance` is told of progress, in policies."""
-    nu0 = rows.nu0()
-    weightings = planned(rows, nu0, model, estimator, advance) if estimator.reweight else []
-    left, indicators = len(nu0) - len(weightings) / 2, rows.basis.indicators
-    (sums, *weighted), longest = whole_pass(rows, weightings, lambda share: advance(share * left))
-    fitted = {
-        k: fit
-        for k, (weighting, own) in enumerate(zip(weightings, weighted, strict=True))
-        if (fit := reweighted_fit(weighting, own, nu0[k], indicators, estimator))
-    }
-    if (rest := [k for k in range(len(nu0)) if k not in fitted]) and weightings and rows.trained:
-        [sums], _ = whole_pass(rows, [], lambda _: None)
-    fitted |= _plain_fits(sums, nu0, rest, indicators, estimator)
-    surveys = surveyed(rows, fitted, nu0, sums.total, estimator)
-    bounds = _bounds(rows, sums, nu0, longest, estimator)
-    # A trained network learns to ignore what the log never varies, which hides it from χ².
-    far = rows.choices.far_shares() if rows.trained else [0.0] * len(nu0)
-    shape = geometry.of_features(rows, sums)
+    """Each policy's estimate, for a confidence of 1 − `delta`."""
+    rows, signatures = problem.rows, problem.rows.actions.signatures()
+    if len(fits) != len(rows.targets) or not all(
+        isinstance(f, LinearFit | PointEstimate | None) for f in fits
+    ):
+        cause = f"it returned {[type(fit).__name__ for fit in fits]} for {len(rows.targets)} policies"
+        raise InputError("estimator", cause, "Return a PointEstimate or None for each row of problem.nu0")
+    found = [Estimate(_result(target, DIVERGED), None) for target in rows.targets]
+    if linear := {k: fit for k, fit in enumerate(fits) if isinstance(fit, LinearFit)}:
+        sums = next(iter(linear.values())).unweighted
+        bounds, shape = _bounds(problem, sums, delta), geometry.of_features(rows, sums)
+        retraced = retraced_moments(problem, linear)
+        for k, statistics in fit_statistics(problem, linear).items():
+            gaps = {} if rows.tabular else alternative_gaps(statistics, retraced.get(k))
+            found[k] = _judged(statistics, gaps, bounds[k], shape, delta, bootstrap)
+    for k, fit in enumerate(fits):
+        if isinstance(fit, PointEstimate) and math.isfinite(fit.value + fit.stderr):
+            error = Error(problem.nu0.new_zeros(0), float(fit.stderr) ** 2)
+            numbers = _interval(problem, float(fit.value), error, delta)
+            found[k] = Estimate(_result(rows.targets[k], _UNCHECKED, **numbers), error)
     return [
-        _judged(surveys[k], far[k], bounds[k], shape)
-        if k in surveys
-        else Estimate(_result(target, DIVERGED), None)
-        for k, target in enumerate(rows.targets)
+        each._replace(error=each.error and each.error._replace(signature=signature))
+        for each, signature in zip(found, signatures, strict=True)
     ]
 
 
-def _judged(survey: Survey, far_actions: float, bound: Bound | None, shape: dict[str, Any]) -> Estimate:
-    rows, estimator, (found, first_ridge, _, weighting) = survey.rows, survey.estimator, survey.fitted
-    quantity, target = estimator.quantity, rows.targets[survey.policy]
-    noise = sampling_error(survey)
-    lacking = shortfall(survey, noise.variance)
-    chi2 = survey.chi2
+def _judged(
+    statistics: FitStatistics,
+    gaps: dict[str, float],
+    bound: Bound | None,
+    shape: dict[str, Any],
+    delta: float,
+    bootstrap: int,
+) -> Estimate:
+    problem, (found, *_, weighting), chi2 = statistics.problem, statistics.fitted, statistics.chi2
+    rows, target = problem.rows, problem.rows.targets[statistics.policy]
+    sampling = sampling_error(statistics, delta, bootstrap)
+    approximation = approximation_error(statistics, gaps, sampling)
+    error, risk = hidden_risk(statistics, sampling.plus(approximation.error), delta)
+    far_actions, unlogged = unlogged_actions(statistics)
     worth = len(rows.log) / (1 + chi2) if math.isfinite(chi2) else 0.0
     diagnostics = Diagnostics(
         effective_transitions=worth,
-        effective_episodes=lacking.episodes,
+        effective_episodes=statistics.episodes,
         transitions_to_halve=math.ceil(MORE_TO_HALVE * worth),
         spectral_radius=None if rows.tabular else found.fit.spectral_radius.item(),
-        incompleteness=lacking.incompleteness,
-        unlogged_visits=survey.unlogged_visits,
+        incompleteness=approximation.incompleteness,
+        unlogged_visits=statistics.unlogged_visits,
         far_actions=far_actions,
-        **lacking.novelty._asdict(),
-        sampling_error=math.sqrt(noise.variance),
-        feature_error=math.sqrt(lacking.error.variance),
+        unseen_steps=approximation.coverage.unseen_steps,
+        stray_episodes=approximation.coverage.stray_episodes,
+        sampling_error=math.sqrt(sampling.variance),
+        feature_error=math.sqrt(approximation.error.variance),
         eigenvalues=geometry.leading_eigenvalues(found.fit.M),
-        occupancy_weights=geometry.weight_quantiles(survey.ratios),
+        occupancy_weights=geometry.weight_quantiles(statistics.ratios),
         **shape,
     )
-    judged = judge(
-        Evidence(
-            diagnostics,
-            chi2,
-            lacking.inexact,
-            rows.trained,
-            rows.basis.dim,
-            quantity.span.length,
-            raised_ridge=found.ridge if found.ridge > first_ridge else None,
-            fell_back=estimator.reweight and weighting is None,
-        )
-    )
+    raised = found.ridge if found.ridge > problem.ridge else 0.0
+    better = "raise --effort" if rows.trained else "use learned features"
+    missing = approximation.coverage.missing
+    verdict = judge(Evidence(diagnostics, approximation.inexact, missing, unlogged, raised, risk, better))
     numbers: dict[str, Any] = {"chi2": chi2 if math.isfinite(chi2) else None, "ridge": found.ridge}
-    numbers |= {"imagined": weighting.share if weighting else 0.0, "diagnostics": diagnostics}
-    if judged.trust == "unsupported":
-        return Estimate(_result(target, judged, **numbers), None)
-    error = noise.plus(lacking.error)
-    value, width = quantity.clip(found.value), half_width(error.variance, estimator.delta)
-    interval = quantity.clip(value - width), quantity.clip(value + width)
-    numbers |= {"value": value, "interval": interval, "bound": bound}
-    held_out = torch.stack([rows.neighbours.at_judged(values) for values in (survey.q, -survey.residuals)])
-    return Estimate(_result(target, judged, **numbers), error, held_out.float().cpu())
+    numbers |= {"imagined": weighting.share, "diagnostics": diagnostics}
+    if verdict.trust == "unsupported":
+        return Estimate(_result(target, verdict, **numbers), None)
+    numbers |= _interval(problem, found.value, error, delta) | {"bound": bound}
+    held_out = torch.stack([rows.neighbours.at_validation(x) for x in (statistics.q, -statistics.residuals)])
+    return Estimate(_result(target, verdict, **numbers), error, held_out.float().cpu())
 
 
-def _bounds(
-    rows: FeatureRows, sums: Gathered, nu0: Tensor, longest: float, estimator: Estimator
-) -> list[Bound | None]:
+def _interval(problem: Problem, value: float, error: Error, delta: float) -> dict[str, Any]:
+    clip, width = problem.quantity.clip, half_width(error.variance, delta)
+    return {"value": clip(value), "interval": (clip(clip(value) - width), clip(clip(value) + width))}
+
+
+def _bounds(problem: Problem, sums: LogSums, delta: float) -> list[Bound | None]:
     """On rows that the features never saw. The held-out ones did choose a snapshot, which δ pays for."""
+    rows = problem.rows
     moments, dim = sums.held_out if rows.trained else sums.seen, rows.basis.dim
     if moments is None:
-        return [None] * len(nu0)
+        return [None] * len(problem.nu0)
     found = certificates(
         moments,
-        nu0,
-        estimator.quantity,
-        estimator.delta / (len(SNAPSHOTS) if rows.trained else 1),
-        longest=longest,
+        problem.nu0,
+        problem.quantity,
+        delta / (len(SNAPSHOTS) if rows.trained else 1),
+        longest=sums.longest,
         ridges=RIDGES if dim <= _WIDEST_SEARCH else (1.0,),
         # Each weight of a table is itself a value.
         omega=math.sqrt(dim) if rows.tabular else None,
     )
     return [Bound(**asdict(certificate)) if certificate else None for certificate in found]
-
-
-def _plain_fits(
-    sums: Gathered, nu0: Tensor, policies: list[int], indicators: int, estimator: Estimator
-) -> dict[int, Fitted]:
-    """The paper's unweighted fit of each of `policies`, unless it diverges."""
-    quantity, held_out, gamma = estimator.quantity, sums.held_out, estimator.quantity.span.matching_gamma
-    by_ridge: dict[float, list[int]] = {}
-    for k in policies:
-        ridge = estimator.ridge or held_out_ridge(sums.seen[k], held_out and held_out[k], indicators, gamma)
-        by_ridge.setdefault(ridge, []).append(k)
-    fitted: dict[int, Fitted] = {}
-    for ridge, group in by_ridge.items():
-        fits = stable_fits(sums.total[group], nu0[group], indicators, ridge, quantity)
-        fitted |= {k: Fitted(fit, ridge, sums.of(k), None) for k, fit in zip(group, fits, strict=True) if fit}
-    return fitted
 
 
 def labels(target: Target) -> dict[str, Any]:
@@ -157,7 +144,7 @@ def labels(target: Target) -> dict[str, Any]:
     return {field: getattr(target, field) for field in copied}
 
 
-def _result(target: Target, judged: Verdict, **numbers: Any) -> PolicyResult:
+def _result(target: Target, verdict: Verdict, **numbers: Any) -> PolicyResult:
     return PolicyResult(
-        trust=judged.trust, reasons=judged.reasons + target.notes, **labels(target), **numbers
+        trust=verdict.trust, reasons=verdict.reasons + target.notes, **labels(target), **numbers
     )

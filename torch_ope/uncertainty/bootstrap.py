@@ -5,37 +5,46 @@ import math
 import torch
 from torch import Tensor
 
+from torch_ope.errors import InputError
 from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import stable_fits
 from torch_ope.linear.ridge import RidgeEmbedding
-from torch_ope.uncertainty.fit_statistics import Survey
+from torch_ope.uncertainty.fit_statistics import FitStatistics
 
 # At most this many groups of episodes are kept, each with two d × d matrices.
 GROUPS = 64
-WIDEST_BOOTSTRAP = 1025
+_WIDEST = 1025
 
 
-def _grouped(survey: Survey) -> list[Moments]:
-    rows, layers = survey.rows, [RidgeEmbedding() for _ in range(GROUPS)]
-    for chunk in rows.chunks([blocks for share in (rows.sample, *rows.groups) for blocks in share]):
-        entered = survey.fitted.rows(chunk.plain(survey.policy), chunk)
+def _grouped(statistics: FitStatistics) -> list[Moments]:
+    rows, layers = statistics.problem.rows, [RidgeEmbedding() for _ in range(GROUPS)]
+    for chunk in rows.every_chunk():
+        entered = statistics.fitted.weighting.rows(chunk.plain(statistics.policy), chunk)
         among = rows.tensor(rows.log.clusters[chunk.rows] % GROUPS)
         for group in among.unique().tolist():
             layers[group].merge(entered.only((among == group).nonzero()[:, 0]).moments())
     return [layer.moments for layer in layers if layer.moments]
 
 
-def resampled(survey: Survey, starts: Tensor | None) -> Tensor:
+def resampled(statistics: FitStatistics, count: int, starts: Tensor | None) -> Tensor:
     """How far each resample moves the value, scaled so that the squares sum to its variance.
 
     `starts` are the terms of the episodes' own start states, which move with them. Weights are exponential
     (the Bayesian bootstrap), since dropping an episode could leave a logged case without any rows.
     """
-    rows, fitted, nu0, parts = survey.rows, survey.fitted, survey.nu0, _grouped(survey)
-    quantity, count = survey.estimator.quantity, survey.estimator.bootstrap
+    if (dim := len(statistics.nu0)) > _WIDEST:
+        cause = f"the features make {dim} columns, and it takes at most {_WIDEST}"
+        raise InputError("--bootstrap", cause, "Leave it out, for the closed-form interval")
+    rows, fitted, nu0, parts = (
+        statistics.problem.rows,
+        statistics.fitted,
+        statistics.nu0,
+        _grouped(statistics),
+    )
+    quantity = statistics.problem.quantity
     # A resample that diverges says that the value could be anywhere.
     furthest = max(quantity.range, key=lambda end: abs(end - fitted.found.value))
-    generator = torch.Generator().manual_seed(int(rows.choices.seed))
+    generator = torch.Generator().manual_seed(int(rows.actions.seed))
     weights = torch.empty(count, len(parts), dtype=torch.float64).exponential_(generator=generator)
     weights /= weights.mean(1, keepdim=True)
 

@@ -1,134 +1,62 @@
-"""Nearness between states and actions in the log's own coordinates, which no choice of features can hide."""
+"""What the log lacks for a policy, as far as its single steps show."""
 
-import math
-from functools import cached_property
-from typing import NamedTuple
-
-import numpy as np
 import torch
-from torch import Tensor
 
-from torch_ope.data.blocks import rows_of, sampled_blocks
-from torch_ope.data.transitions import Transitions
-from torch_ope.features.encoders import Part, Standardize, action_encoder
-from torch_ope.observations import Array, Observations, fields, flat, thinned, to_tensors
-from torch_ope.spaces import Spaces
+from torch_ope.modules import seeded
+from torch_ope.observations import Array, thinned, to_tensors
+from torch_ope.rows.neighbours import ASTRAY, EARLY_STEPS, QUERIES, Coverage, Pairs
+from torch_ope.uncertainty.fit_statistics import FitStatistics
 
-QUERIES = 256
-# An episode counts as stray by this many of its first steps, at most.
-EARLY_STEPS = 64
-# A larger log is read whole once. Its weights and its checks come from this many of its blocks.
-SAMPLE_BLOCKS = 25
-_JUDGED_ROWS, _REFERENCE_ROWS, _NEAREST = 4096, 20_000, 8
-_AT_ONCE = 64
-_USUAL = 0.99
-# A step this many times further from the log than is usual is no longer a matter of chance.
-_ASTRAY = 2.0
-# Wider observations, such as images, are projected at random, and then count as this many coordinates.
-_WIDEST, _PROJECTED, _PROJECTED_WEIGHT = 512, 64, 8
-# How many standard errors of the neighbours' agreement are put down to chance.
-_CHANCE = 3.0
+_USUAL_STRAY = 0.01
+# An action is far from the log's if it is beyond their range by this share of that range.
+_FAR = 0.25
 
 
-class Novelty(NamedTuple):
-    """The shares of a policy's steps that are unlike the log, and of its episodes that soon go far from it.
+def one_step_coverage(statistics: FitStatistics) -> Coverage:
+    """From the policy's actions at the start states, and after the validation rows.
 
-    All that follows a stray step is a guess, even where it is guessed to lie in the log.
+    It misses a slow drift.
     """
+    rows = statistics.problem.rows
+    log, neighbours = rows.log, rows.neighbours
 
-    unseen_steps: float = 0.0
-    stray_episodes: float = 0.0
+    def pairs(states: Array) -> Pairs:
+        observations = to_tensors(states, rows.device)
+        return observations, rows.targets[statistics.policy].sample(observations, rows.actions.space)
+
+    weights = statistics.validation_weights * rows.tensor(~log.terminated[neighbours.validation])
+    with seeded(rows.actions.seed, rows.device):
+        first = later = pairs(thinned(log.starts, QUERIES))
+        if weights.sum() > 0:
+            typical = torch.multinomial(weights, QUERIES, replacement=True).cpu().numpy()
+            later = pairs(log.next_observations[neighbours.validation[typical]])
+    episodes = torch.arange(len(first[1]), device=rows.device)
+    found = neighbours.coverage(later, first, episodes, torch.ones(len(episodes), device=rows.device))
+    # Each later step is taken for another chance to stray.
+    chance = max((neighbours.remoteness(*later) > ASTRAY).float().mean().item() - _USUAL_STRAY, 0)
+    chances = min(statistics.steps, EARLY_STEPS) - 1
+    return found._replace(stray_episodes=1 - (1 - found.stray_episodes) * (1 - chance) ** chances)
 
 
-class Neighbours:
-    """Held-out rows are `judged` against a `reference` sample of the others. `rows` is both, in order."""
+def unlogged_actions(statistics: FitStatistics) -> tuple[float, str]:
+    """The share of logged states where its continuous action is far beyond the log's, and what the log lacks.
 
-    def __init__(self, log: Transitions, spaces: Spaces, device: torch.device) -> None:
-        self._log, self._spaces, self._device = log, spaces, device
-        sample = rows_of(sampled_blocks(log, SAMPLE_BLOCKS), log)
-        self.judged = thinned(sample[log.held_out[sample]], _JUDGED_ROWS)
-        self._reference = thinned(sample[~log.held_out[sample]], _REFERENCE_ROWS)
-        self.rows = np.union1d(self.judged, self._reference)
-
-    @cached_property
-    def _projection(self) -> Tensor | None:
-        size = sum(part.size for part in fields(self._log.observations[:1]).values())
-        if size <= _WIDEST:
-            return None
-        return torch.randn(size, _PROJECTED, generator=torch.Generator().manual_seed(0)).to(self._device)
-
-    def _coordinates(self, observations: Observations) -> Tensor:
-        states = flat(observations)
-        return states if self._projection is None else states.float() @ self._projection
-
-    def _logged(self, rows: Array) -> tuple[Tensor, Tensor]:
-        batches = (self._log.observations[part] for part in np.array_split(rows, len(rows) // 1024 + 1))
-        states = torch.cat([self._coordinates(to_tensors(batch, self._device)) for batch in batches])
-        return states, torch.as_tensor(self._log.actions[rows], device=self._device)
-
-    @cached_property
-    def _scales(self) -> tuple[Standardize, Part, Tensor]:
-        """For states and for actions, and the reference rows in those units."""
-        states, actions = self._logged(self._reference)
-        of_states = Standardize(states.shape[1]).to(self._device)
-        of_actions = action_encoder(self._spaces.action).to(self._device)
-        of_states.adapt(states)
-        of_actions.adapt(actions)
-        if self._projection is not None:
-            of_states.scale.mul_(math.sqrt(_PROJECTED / _PROJECTED_WEIGHT))
-        return of_states, of_actions, torch.cat([of_states(states), of_actions(actions)], 1)
-
-    def _nearest(self, states: Tensor, actions: Tensor, places: int = 0) -> tuple[Tensor, Tensor]:
-        """The distance to the nearest reference row [n], and where the nearest few are [n, places]."""
-        of_states, of_actions, reference = self._scales
-        pairs, lengths = torch.cat([of_states(states), of_actions(actions)], 1), reference.square().sum(1)
-        # Squared distances but for each pair's own length. One small table serves, and so stays in the cache.
-        table = pairs.new_empty(_AT_ONCE if pairs.is_cpu else 4 * QUERIES, len(reference))
-        tables = (
-            torch.addmm(lengths, part, reference.T, alpha=-2, out=table[: len(part)])
-            for part in pairs.split(len(table))
-        )
-        if not places:
-            least, found = torch.cat([part.amin(1) for part in tables]), pairs.new_empty(0)
-        else:
-            nearest = (part.topk(min(places, len(reference)), largest=False) for part in tables)
-            squares, found = map(torch.cat, zip(*nearest, strict=True))
-            least = squares[:, 0]
-        return (least + pairs.square().sum(1)).clamp(min=0).sqrt(), found
-
-    @cached_property
-    def _of_judged(self) -> tuple[Tensor, Tensor]:
-        return self._nearest(*self._logged(self.judged), _NEAREST)
-
-    def _remoteness(self, observations: Observations, actions: Tensor) -> Tensor:
-        """Each pair's distance from the reference, over the distance that 99% of the judged rows keep to."""
-        # Where states repeat exactly, the usual distance is 0 up to rounding.
-        usual = self._of_judged[0].quantile(_USUAL).clamp(min=0.05)
-        return self._nearest(self._coordinates(observations), actions)[0] / usual
-
-    def novelty(self, observations: Observations, actions: Tensor) -> Novelty:
-        """Of pairs that each stand for an episode of one step."""
-        remoteness = self._remoteness(observations, actions)
-        return Novelty(*((remoteness > limit).float().mean().item() for limit in (1, _ASTRAY)))
-
-    def stray_share(
-        self, observations: Observations, actions: Tensor, episodes: Tensor, survival: Tensor
-    ) -> float:
-        """The share of `episodes`, numbered from 0, that survive to take a step far from the reference."""
-        astray = (self._remoteness(observations, actions) > _ASTRAY).float() * survival
-        each = astray.new_zeros(int(episodes.max()) + 1)
-        return each.scatter_reduce_(0, episodes, astray, "amax").mean().item()
-
-    def at_judged(self, values: Tensor) -> Tensor:
-        """From values at `rows`."""
-        return values[np.searchsorted(self.rows, self.judged)]
-
-    def bellman_error(self, residuals: Tensor, weights: Tensor) -> float:
-        """The root mean square of TQ̂ − Q̂, or 0 if noise could explain it, from TD `residuals` at `rows`.
-
-        A TD error is that plus noise. Neighbours from different episodes share only the first, so their mean
-        product estimates its square. `weights` are those of the judged rows, and sum to 1.
-        """
-        nearest = residuals[np.searchsorted(self.rows, self._reference)][self._of_judged[1]]
-        products = (weights * self.at_judged(residuals))[:, None] * nearest / nearest.shape[1]
-        return (products.sum() - _CHANCE * products.norm()).clamp(min=0).sqrt().item()
+    Only a trained network needs that share: it learns to ignore what the log never varies, which hides it
+    from χ².
+    """
+    rows, actions = statistics.problem.rows, statistics.problem.rows.log.actions
+    if actions.dtype.kind != "f":
+        worst = int((statistics.visits.abs() * (statistics.counts == 0)).argmax())
+        return 0.0, "some of its actions in the states that it reaches" if rows.tabular else f"action {worst}"
+    if not (rows.trained or statistics.fitted.weighting.imagined):
+        return 0.0, ""
+    low, high = (end.flatten().to(rows.device) for end in torch.as_tensor(actions).aminmax(dim=0))
+    margin = _FAR * (high - low) + 1e-5 * high.abs()
+    taken = rows.actions.sampled[statistics.policy][0].reshape(-1, len(low))
+    beyond = (taken < low - margin) | (taken > high + margin)
+    if not beyond.any():
+        return 0.0, ""
+    worst = int(beyond.sum(0).argmax())
+    return beyond.any(
+        1
+    ).float().mean().item(), f"action[{worst}] near {taken[beyond[:, worst], worst].median():.3g}"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ope.linear.repair import relative_fit
 from torch_ope.rows.feature_rows import FeatureRows
-from torch_ope.rows.sums import Gathered
+from torch_ope.rows.sums import LogSums
 
 _REWARD_RIDGE = 1e-6
 # Eigenvalues cost d³ at a slow rate, which for wider features would rival the whole fit.
@@ -38,7 +38,7 @@ def _spectrum(rows: FeatureRows, gram: Tensor) -> dict[str, float | None]:
     return {"effective_rank": torch.special.entr(shares).sum().exp().item(), "condition_number": condition}
 
 
-def _reward_error(rows: FeatureRows, sums: Gathered) -> float | None:
+def _reward_error(rows: FeatureRows, sums: LogSums) -> float | None:
     """The root mean square error on the held-out rows, of a regression on the others."""
     if (held := sums.held_out) is None:
         return None
@@ -48,7 +48,7 @@ def _reward_error(rows: FeatureRows, sums: Gathered) -> float | None:
     return (squares.clamp(min=0) / len(rewards)).sqrt().item()
 
 
-def of_features(rows: FeatureRows, sums: Gathered) -> dict[str, Any]:
+def of_features(rows: FeatureRows, sums: LogSums) -> dict[str, Any]:
     """The fields of `Diagnostics` that all the policies share, from the unweighted `sums`."""
     found = {"features": rows.basis.dim, "reward_error": _reward_error(rows, sums)}
     return found | _spectrum(rows, sums.total.gram)

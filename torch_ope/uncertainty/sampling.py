@@ -7,17 +7,25 @@ from typing import NamedTuple
 import torch
 from scipy.special import stdtrit
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torch_ope.rows.sums import MOST_CLUSTERS
 from torch_ope.uncertainty.bootstrap import GROUPS, resampled
-from torch_ope.uncertainty.fit_statistics import Survey
+from torch_ope.uncertainty.fit_statistics import FitStatistics
+
+# Policies whose choices differ by much less than this share the errors that are otherwise each one's own.
+_ALIKE = 0.05
 
 
 class Error(NamedTuple):
-    """`shared` terms stand in the same order for every policy. `own` is the variance of the rest."""
+    """`shared` terms stand in the same order for every policy. `own` is the variance of the rest.
+
+    Policies with the same `signature` act alike.
+    """
 
     shared: Tensor
     own: float
+    signature: Tensor = torch.zeros(0)
 
     @property
     def variance(self) -> float:
@@ -28,8 +36,11 @@ class Error(NamedTuple):
 
 
 def joint_covariance(errors: list[Error]) -> Tensor:
-    terms = torch.stack([error.shared for error in errors])
-    return terms @ terms.T + terms.new_tensor([error.own for error in errors]).diag()
+    terms = pad_sequence([error.shared.cpu() for error in errors], batch_first=True)
+    signatures = torch.stack([error.signature for error in errors])
+    alike = (-((signatures - signatures[:, None]) / _ALIKE).square().sum(-1) / 2).exp()
+    own = terms.new_tensor([error.own for error in errors]).sqrt()
+    return terms @ terms.T + own[:, None] * alike * own
 
 
 def _unbiased(terms: Tensor) -> Tensor:
@@ -45,22 +56,40 @@ def _small_sample_factor(terms: Tensor, most: int, delta: float) -> float:
     return float(stdtrit(degrees, delta / 2)) / NormalDist().inv_cdf(delta / 2)
 
 
-def sampling_error(survey: Survey) -> Error:
+def sampling_error(statistics: FitStatistics, delta: float, bootstrap: int) -> Error:
     """The noise in the log's rows, its start states and the imagined rollouts."""
-    log, estimator, weighting = survey.rows.log, survey.estimator, survey.fitted.weighting
-    values = survey.start_values
+    rows, values, imagined = (
+        statistics.problem.rows,
+        statistics.start_values,
+        statistics.fitted.weighting.imagined,
+    )
     turns = torch.arange(len(values), device=values.device) % MOST_CLUSTERS
-    influences = _unbiased(survey.influences) * survey.fitted.scale
+    influences = _unbiased(statistics.influences) * statistics.fitted.scale
     starts = turns.bincount(_unbiased(values) / len(values))
-    paired = log.clusters is log.episodes and log.start_observations is None
+    paired = rows.log.clusters is rows.log.episodes and rows.log.start_observations is None
     terms = influences + starts if paired else torch.cat([influences, starts])
-    most = min(len(terms), GROUPS, estimator.bootstrap) if estimator.bootstrap else len(terms)
-    factor = _small_sample_factor(terms, most, estimator.delta)
-    if estimator.bootstrap:
-        terms = resampled(survey, starts) if paired else torch.cat([resampled(survey, None), starts])
-    own = weighting.imagined_variance if weighting else 0.0
-    if survey.rows.tabular:
+    factor = _small_sample_factor(
+        terms, min(len(terms), GROUPS, bootstrap) if bootstrap else len(terms), delta
+    )
+    if bootstrap:
+        terms = resampled(statistics, bootstrap, starts if paired else None)
+        terms = terms if paired else torch.cat([terms, starts])
+    own = imagined.variance if imagined else 0.0
+    if rows.tabular:
         # A pair's own fit absorbs 1/n of the noise in its n rows, and so all of it where n is 1.
-        hidden = (survey.visits / survey.counts)[survey.counts > 0].square().sum()
-        own += (hidden * survey.residuals.square().mean()).item()
+        hidden = (statistics.visits / statistics.counts)[statistics.counts > 0].square().sum()
+        own += (hidden * statistics.residuals.square().mean()).item()
     return Error(factor * terms, own)
+
+
+def hidden_risk(statistics: FitStatistics, error: Error, delta: float) -> tuple[Error, float]:
+    """The error, raised if need be to allow for an outcome that the log is too small to show.
+
+    N rows can all miss what happens ln(1/δ) / N of the time, and it may cost the whole value. Also returns
+    its chance in an episode, or 0 where the error was large enough already.
+    """
+    quantity, rows = statistics.problem.quantity, len(statistics.problem.rows.log)
+    risk = min(statistics.steps * math.log(1 / delta) / rows, 1.0)
+    stake = max(abs(statistics.fitted.found.value), (quantity.highest_reward - quantity.lowest_reward) / 2)
+    lacking = (risk * stake / NormalDist().inv_cdf(delta / 2)) ** 2 - error.variance
+    return (error._replace(own=error.own + lacking), risk) if lacking >= 0 else (error, 0.0)

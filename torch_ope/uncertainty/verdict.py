@@ -1,6 +1,7 @@
-"""Whether the log can support an estimate, why not, and what would help."""
+"""Whether the log can support an estimate, why not, and what would help: a table of rules."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch_ope.results import Diagnostics, Trust
@@ -11,64 +12,92 @@ class Verdict(NamedTuple):
     reasons: tuple[str, ...]
 
 
-DIVERGED = Verdict(
-    "unsupported", ("the fit diverges at every ridge; log data closer to this policy, or use other features",)
-)
+DIVERGED = Verdict("unsupported", ("the fit diverges at every ridge; try other --features",))
 
 
 class Evidence(NamedTuple):
-    """Features are `inexact` if learned or shown to be incomplete. `length` is Σγʰ, and `dim` is d."""
+    """What the rules read. Features are `inexact` if they are learned, or shown to be incomplete.
+
+    `missing` and `unlogged` name the rows and the actions that the log lacks. `hidden_risk` is the chance in
+    an episode of an outcome that the log could have missed, if nothing else makes the interval as wide.
+    """
 
     found: Diagnostics
-    chi2: float
     inexact: bool
-    trained: bool
-    dim: int
-    length: float
-    raised_ridge: float | None
-    fell_back: bool
+    missing: str
+    unlogged: str
+    raised_ridge: float
+    hidden_risk: float
+    better_features: str
 
 
-def _support(evidence: Evidence) -> str | None:
-    """The gravest way in which the log fails to cover the policy."""
-    found, inexact = evidence.found, evidence.inexact
-    explore, closer = "log with more exploration", "log more data, closer to it"
-    if (visits := found.unlogged_visits) > 0.001:
-        return f"it takes actions that the log never shows, about {visits:.2g} times an episode; {explore}"
-    if (far := found.far_actions) > 0.01:
-        return f"at {far:.0%} of the logged states it acts far beyond the log's range of actions; {explore}"
-    if found.unseen_steps > 0.2:
-        return f"about {found.unseen_steps:.0%} of its steps would be unlike any in the log; {closer}"
-    if (stray := found.stray_episodes) > 0.2:
-        return f"about {stray:.0%} of its episodes would soon take a step unlike any in the log; {closer}"
-    if (worth := found.effective_transitions) < (needed := max(100, 10 * evidence.dim * inexact)):
-        return f"the log is worth about {worth:,.0f} of its own transitions, and needs {needed:,}; {closer}"
-    # Complete features reach any distance, given rows enough. Others are right only where they were fitted.
-    if inexact and evidence.chi2 > 15:
-        return f"it is far from most of the log (chi2 {evidence.chi2:.3g}); {closer}"
-    if inexact and found.effective_episodes < 10:
-        return f"its estimate rests on about {found.effective_episodes:.0f} episodes; {closer}"
-    return None
+class Rule(NamedTuple):
+    """A policy is weak, or unsupported, where `measure` is above that threshold. `sentence` calls it x."""
+
+    measure: Callable[[Evidence], float]
+    weak: float
+    unsupported: float
+    sentence: str
 
 
-def _reasons(evidence: Evidence) -> Iterator[str]:
-    found, radius = evidence.found, evidence.found.spectral_radius or 0.0
-    remedy = "log more data, or raise --effort" if evidence.trained else "use learned features"
-    if reason := _support(evidence):
-        yield reason
-    if (missed := found.incompleteness) > 0.15:
-        yield f"the features miss how its value changes (held-out incompleteness {missed:.2f}); {remedy}"
-    if evidence.fell_back:
-        yield f"the reweighted fit diverged, so this is the unweighted one; {remedy}"
-    if (ridge := evidence.raised_ridge) is not None:
-        yield f"the fit diverged until the ridge was raised to {ridge:g}, which biases it; {remedy}"
-    elif evidence.inexact and (radius - 1) * evidence.length > 0.5:
-        yield f"the fit is close to diverging (spectral radius {radius:.4f}); {remedy}"
+RULES = {
+    "unlogged actions": Rule(
+        lambda e: e.found.unlogged_visits,
+        0.001,
+        0.05,
+        "about {x:.2g} times an episode it takes actions that the log never shows, which lacks {e.unlogged}",
+    ),
+    "far actions": Rule(
+        lambda e: e.found.far_actions,
+        0.01,
+        0.25,
+        "at {x:.0%} of the logged states it acts far beyond the range of the log, which lacks {e.unlogged}",
+    ),
+    "unseen steps": Rule(
+        lambda e: e.found.unseen_steps,
+        0.2,
+        math.inf,
+        "about {x:.0%} of its steps would be unlike any in the log, which lacks {e.missing}",
+    ),
+    "stray episodes": Rule(
+        lambda e: e.found.stray_episodes * (e.found.unseen_steps <= 0.2),
+        0.2,
+        math.inf,
+        "about {x:.0%} of its episodes would soon take a step unlike any in the log, which lacks {e.missing}",
+    ),
+    "few transitions": Rule(
+        lambda e: (
+            max(100, 10 * (e.found.features or 0) * e.inexact) / max(e.found.effective_transitions, 1e-9)
+        ),
+        1,
+        math.inf,
+        "the log is worth about {e.found.effective_transitions:,.0f} of its own transitions; it needs "
+        "{x:,.1f} times as many, or fewer features",
+    ),
+    "incompleteness": Rule(
+        lambda e: e.found.incompleteness,
+        0.15,
+        math.inf,
+        "the features miss how its value changes (held-out incompleteness {x:.2f}); {e.better_features}",
+    ),
+    "raised ridge": Rule(
+        lambda e: e.raised_ridge,
+        0,
+        math.inf,
+        "the fit diverged until the ridge was raised to {x:g}, which biases it; {e.better_features}",
+    ),
+    "rare outcomes": Rule(
+        lambda e: e.hidden_risk,
+        0.05,
+        math.inf,
+        "a log of this size could hide an outcome, such as a crash, that comes in up to {x:.0%} of episodes",
+    ),
+}
 
 
 def judge(evidence: Evidence) -> Verdict:
-    found, reasons = evidence.found, tuple(_reasons(evidence))
-    off_the_log = found.unlogged_visits > 0.05 or found.far_actions > 0.25 or found.unseen_steps > 0.5
-    if off_the_log or found.effective_transitions < 1:
+    broken = [(rule, x) for rule in RULES.values() if (x := rule.measure(evidence)) > rule.weak]
+    reasons = tuple(rule.sentence.format(x=x, e=evidence) for rule, x in broken)
+    if any(x > rule.unsupported for rule, x in broken):
         return Verdict("unsupported", reasons)
     return Verdict("weak" if reasons else "ok", reasons)

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from torch_ope import ranks
-from torch_ope.data.blocks import BLOCK_ROWS, rows_of, runs, sampled_blocks
+from torch_ope.data.blocks import rows_of, runs, sampled_blocks
 from torch_ope.features.basis import Basis
-from torch_ope.features.target_actions import NEXT_DRAWS, Choices
+from torch_ope.features.target_actions import NEXT_DRAWS, TargetActions
 from torch_ope.linear.traces import Links
-from torch_ope.observations import Observations, each, fields, to_device, to_tensors
+from torch_ope.observations import Observations, each, to_device, to_tensors
 
 SEGMENT = 16
 # Training draws about a million rows in all, so it gains little from more blocks than this.
-_MOST_BLOCKS, _FEWEST_BLOCKS = 128, 25
+_MOST_BLOCKS = 128
 _RESIDENT_BYTES = 2**28
 
 
@@ -41,22 +41,22 @@ class Experience:
     """The log's `rows` that training draws on: all of them, or blocks from all over a large log.
 
     `seen` and `held_out` are places among those, and `own` is this rank's share of the seen ones.
-    Observations are kept on the device if they fit, and otherwise read for each batch.
+    `offset` has been taken from the `rewards`. Observations are kept on the device if they fit, and otherwise
+    read for each batch.
     """
 
-    def __init__(self, policies: Choices, modelled: bool) -> None:
+    def __init__(self, policies: TargetActions) -> None:
         self.policies = policies
         self.log, self.device = log, device = policies.log, policies.device
-        numbers = sum(part.size for part in fields(log.observations[:1]).values())
-        # The transition model holds its rows' states in float64.
-        fitting = _RESIDENT_BYTES // (8 * numbers * BLOCK_ROWS) if modelled else _MOST_BLOCKS
-        blocks = sampled_blocks(log, min(max(fitting, _FEWEST_BLOCKS), _MOST_BLOCKS))
+        blocks = sampled_blocks(log, _MOST_BLOCKS)
         self.rows = rows = rows_of(blocks, log)
         self.seen, self.held_out = (np.flatnonzero(log.held_out[rows] == held) for held in (False, True))
         self.own = np.array_split(self.seen, ranks.count())[ranks.rank()]
+        # Where no episode ends, a constant added to the rewards must not change what is learned.
+        self.offset = 0.0 if log.terminated.any() else float(log.rewards[rows[self.seen]].mean())
         self.actions, self.rewards, self.live = (
             to_device(column, device)
-            for column in (log.actions[rows], log.rewards[rows], ~log.terminated[rows])
+            for column in (log.actions[rows], log.rewards[rows] - self.offset, ~log.terminated[rows])
         )
         room = torch.cuda.mem_get_info(device)[0] // 8 if device.type == "cuda" else _RESIDENT_BYTES
         self._resident: list[Observations] = []
@@ -64,7 +64,7 @@ class Experience:
             self._resident = self.observed(np.arange(len(rows)))
         self._axis = 1 if self.actions.is_floating_point() else 0
         self.choices, (carry, weight) = self._chosen(blocks)
-        self._links = Links(carry, weight / weight[:, self.seen].mean(1, keepdim=True))
+        self._links = Links(carry, weight / weight[:, to_device(self.seen, device)].mean(1, keepdim=True))
 
     def _chosen(self, blocks: np.ndarray) -> tuple[list[Tensor], Links]:
         """Each rank runs the policies on its own blocks."""

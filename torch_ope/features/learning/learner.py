@@ -17,11 +17,8 @@ from torch_ope.linear.selection import bellman_regrets
 from torch_ope.observations import keyed, thinned, to_device, to_tensors
 from torch_ope.training.loop import STEPS_A_ROUND, Learner
 from torch_ope.training.stepping import Named
+from torch_ope.tuning import Tuning
 
-_RATE = 3e-3
-_AGENT_RATE = 3e-4
-# TD is slow to settle at longer horizons. The closed form carries the values further.
-_LARGEST_GAMMA = 0.99
 _PROBE_RIDGE = 1e-2
 _PROBE_STARTS = 512
 # Held-out scores are noisy, and an early snapshot was taken at a high rate, so it must win by these ratios.
@@ -32,24 +29,24 @@ class FeatureLearner(Learner):
     network: FeatureNetwork
 
     def __init__(
-        self, network: FeatureNetwork, experience: Experience, objective: str, span: Horizon
+        self, network: FeatureNetwork, experience: Experience, objective: str, span: Horizon, tuning: Tuning
     ) -> None:
         super().__init__()
         self.network, self.device, self._experience = network, experience.device, experience
+        self._tuning = tuning
         # The bounds use the held-out rows, so not even a scale is taken from those.
-        log, rewards = experience.log, experience.rewards[experience.seen]
+        seen = to_device(experience.seen, self.device)
+        log, rewards = experience.log, experience.rewards[seen]
         sample = experience.batch(4096, experience.seen)
         network.encoder.adapt(sample.observations)
-        network.actions.adapt(experience.actions[experience.seen])
+        network.actions.adapt(experience.actions[seen])
 
         self._quantity = Quantity.of(span, rewards)
-        self._gamma = min(span.matching_gamma, _LARGEST_GAMMA)
+        self._gamma = min(span.matching_gamma, tuning.training_gamma)
         discounted = Horizon(None, self._gamma)
         unit = 0.3 * discounted.length * rewards.square().mean().sqrt().item() or 1.0
         problem = Problem(len(experience.policies.targets), Quantity.of(discounted, rewards), unit)
-        self._objectives = [
-            kind(network, problem) for name in objective.split("+") for kind in OBJECTIVES[name]
-        ]
+        self._objectives = [OBJECTIVES[name](network, problem) for name in objective.split("+")]
         self.objectives = nn.ModuleList(self._objectives).to(self.device)
 
         self._solves = any(objective.solves for objective in self._objectives)
@@ -63,7 +60,9 @@ class FeatureLearner(Learner):
 
     def rates(self) -> dict[nn.Parameter, float]:
         return {
-            parameter: _AGENT_RATE if name.startswith("network.encoder.agent.") else _RATE
+            parameter: self._tuning.agent_rate
+            if name.startswith("network.encoder.agent.")
+            else self._tuning.rate
             for name, parameter in self.named_parameters()
             if parameter.requires_grad
         }
@@ -98,7 +97,9 @@ class FeatureLearner(Learner):
             moments = Moments.of(phi, next_phi[k, None], seen.rewards, seen.links.weight[k])
             fit = relative_fit(moments, network.indicators, _PROBE_RIDGE)
             if (value := self._quantity.values(fit, nu0[k, None])[0]) is not None:
-                figures[f"estimate/{target.name}"] = self._quantity.clip(value)
+                figures[f"estimate/{target.name}"] = (
+                    self._quantity.clip(value) + experience.offset * self._quantity.span.length
+                )
             weights = fit.q_weights(gamma=self._gamma)[0].nan_to_num()
             q = held_phi.double() @ weights
             errors = q - held.rewards - self._gamma * held_next_phi[k].double() @ weights

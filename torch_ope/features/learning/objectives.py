@@ -4,11 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.nn.functional import huber_loss
 
-from torch_ope.features.encoders import deviation
+from torch_ope.encoders import deviation
 from torch_ope.features.learning.experience import SEGMENT, Batch
 from torch_ope.features.network import FeatureNetwork
 from torch_ope.linear.moments import Moments
@@ -94,25 +92,6 @@ class TemporalDifference(Objective):
         return (step.inputs["weights"] * errors.square()).mean()
 
 
-class Dynamics(Objective):
-    """A linear head predicts the reward and the change in the encoded observation, both standardised."""
-
-    name = "dynamics"
-    weight = 0.02
-
-    def __init__(self, network: FeatureNetwork, problem: Problem) -> None:
-        super().__init__(network, problem)
-        self.head = nn.Linear(network.dim, network.encoder.dim + 1, bias=False)
-
-    def prepare(self, network: FeatureNetwork, batch: Batch) -> Named:
-        change = network.encoder(batch.next_observations) - network.encoder(batch.observations)
-        outcomes = torch.cat([change, (batch.rewards / self.problem.unit).float()[:, None]], 1)
-        return {"outcomes": (outcomes - outcomes.mean(0)) / deviation(outcomes)}
-
-    def loss(self, step: Step) -> Tensor:
-        return huber_loss(self.head(step.features), step.inputs["outcomes"])
-
-
 class HeldOutBellman(Objective):
     """The squared Bellman error, on half of the batch, of the closed-form Q that the other half gives."""
 
@@ -151,8 +130,4 @@ class Completeness(Objective):
         return (incomplete + (phi @ fit.R.float() - rewards).square().mean() - self._SPREAD * log_det).float()
 
 
-OBJECTIVES: dict[str, tuple[type[Objective], ...]] = {
-    "td": (TemporalDifference, Dynamics),
-    "bellman": (HeldOutBellman,),
-    "bcrl": (Completeness,),
-}
+OBJECTIVES = {kind.name: kind for kind in (TemporalDifference, HeldOutBellman, Completeness)}

@@ -11,7 +11,8 @@ from linear_mdps import SCENARIOS
 from torch.nn.functional import one_hot
 
 from torch_ope import InputError, Transitions, difference, evaluate, train
-from torch_ope.uncertainty.coverage import Neighbours
+from torch_ope.rows.neighbours import Neighbours
+from torch_ope.tuning import Tuning
 
 pytestmark = pytest.mark.usefixtures("brief_training")
 
@@ -135,7 +136,7 @@ def test_neighbours_find_the_bellman_error_under_noise(signal, size):
     neighbours = Neighbours(log, log.guess_spaces(), torch.device("cpu"))
     residuals = torch.tensor(signal * np.sign(s[:, 0]) + rng.normal(size=20_000))[neighbours.rows]
     found = neighbours.bellman_error(
-        residuals, torch.full((len(neighbours.judged),), 1 / len(neighbours.judged))
+        residuals, torch.full((len(neighbours.validation),), 1 / len(neighbours.validation))
     )
     assert found == pytest.approx(signal, rel=0.15)
 
@@ -148,7 +149,7 @@ def test_leaving_a_narrow_log_is_caught_with_no_model(options):
     a, none = -s + rng.normal(0, 0.03, s.shape), np.zeros(6000)
     log = Transitions(s, a, s * a, 0.9 * s, none, none, start_observations=s[np.abs(s[:, 0]) > 0.5])
     against, along = evaluate(log, [lambda s: -s, lambda s: s], gamma=0.5, **options)
-    assert against.value is not None and (along.trust, along.value) == ("unsupported", None)
+    assert along.trust == "weak" and np.ptp(along.interval) > 3 * np.ptp(against.interval)
     assert "unlike any in the log" in along.reasons[0]
 
 
@@ -181,7 +182,7 @@ def test_learned_features_need_more_rows_than_complete_ones():
     log = linear_system_log(episodes=30)
     assert evaluate(log, constant(0.5), features=joint, gamma=0.9)[0].trust == "ok"
     (learned,) = evaluate(log, constant(0.5), gamma=0.9)
-    assert learned.trust == "weak" and "log more" in learned.reasons[0]
+    assert learned.trust == "weak" and "times as many" in learned.reasons[0]
 
 
 def test_a_learned_interval_covers_and_is_narrow_on_a_noisy_task():
@@ -207,3 +208,30 @@ def test_the_bound_never_uses_the_rows_that_shaped_the_features(features):
     changed = replace(log, rewards=np.where(shaping & inner, 0.0, log.rewards))
     first, second = (evaluate(each, constant(0.5), **options)[0] for each in (log, changed))
     assert first.bound == second.bound is not None and first.value != second.value
+
+
+@pytest.mark.parametrize("features", ["learned", lambda s: s.clamp(max=0.3)])
+def test_two_copies_of_a_policy_differ_by_nothing(features):
+    policies = [{"policy": constant(a), "name": name} for a, name in ((0.5, "a"), (0.5, "copy"), (0.0, "b"))]
+    results = evaluate(linear_system_log(), policies, features=features, gamma=0.9)
+    same, other = (difference(results, "a", name) for name in ("copy", "b"))
+    assert np.abs(same.interval).max() < np.ptp(other.interval) / 100
+
+
+@pytest.mark.parametrize("reward", [1.0, 0.0])
+@pytest.mark.parametrize(("rows", "trust"), [(4000, "weak"), (100_000, "ok")])
+def test_a_log_with_no_crash_does_not_rule_one_out(rows, trust, reward):
+    s = np.arange(rows) % 5
+    log = Transitions(s, 0 * s, reward + 0 * s, (s + 1) % 5, 0 * s, np.arange(rows) % 100 == 99, doubts=())
+    (result,) = evaluate(log, stay)
+    assert (result.value, result.trust) == (pytest.approx(100 * reward), trust)
+    assert trust == "ok" or "up to 7% of episodes" in result.reasons[0]
+    # By the rule of three, a crash may come in 3 of so many steps.
+    assert not reward or result.interval[0] == pytest.approx(100 * (1 - 100 * 3 / rows), rel=1e-3)
+
+
+def test_alternative_fits_widen_the_interval_of_poor_features():
+    log, truth = linear_system_log(episodes=3000), linear_system_value(0.5, 0.25, 0.9)
+    job = partial(evaluate, log, constant(0.5), features=lambda s, a: joint(s.clamp(max=0.3), a), gamma=0.9)
+    without = job(effort=Tuning(fixed_sensitivity=0.0))[0]
+    assert abs(without.value - truth) > np.ptp(without.interval) and covers(job()[0], truth)

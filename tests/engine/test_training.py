@@ -22,11 +22,11 @@ from torch_ope.demo import RUN
 from torch_ope.features.learning.learner import FeatureLearner
 from torch_ope.spaces import Spaces
 from torch_ope.training.optimizer import WhitenedAdam
-from torch_ope.tuning import RECIPES
+from torch_ope.tuning import EFFORTS
 
 pytestmark = pytest.mark.usefixtures("brief_training")
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 LOG, POLICY = linear_system_log(), {"policy": constant(0.5), "name": "half"}
 
 
@@ -38,7 +38,8 @@ def curves(folder):
 
 
 def same(first, second):
-    return all(torch.equal(weight, second.weights[name]) for name, weight in first.weights.items())
+    pairs = (first.weights, second.weights), (first.model.weights, second.model.weights)
+    return all(torch.equal(weight, theirs[name]) for ours, theirs in pairs for name, weight in ours.items())
 
 
 def test_a_seed_repeats_and_leaves_the_callers_random_state():
@@ -97,8 +98,8 @@ def test_another_job_does_not_resume_from_it(change, steps, tmp_path):
 def test_tensorboard_has_falling_losses_and_running_estimates(tmp_path):
     train(LOG, POLICY, gamma=0.9, out=tmp_path)
     found = curves(tmp_path)
-    assert set(found) == {"loss/td", "loss/dynamics", "loss/model", "held_out/model", "estimate/half"}
-    assert found["loss/dynamics"][-1][1] < found["loss/dynamics"][0][1]
+    assert set(found) == {"loss/td", "loss/model", "held_out/model", "estimate/half"}
+    assert found["loss/model"][-1][1] < found["loss/model"][0][1]
     assert found["estimate/half"][-1][1] == pytest.approx(linear_system_value(0.5, 0.25, 0.9), rel=0.15)
 
 
@@ -117,12 +118,12 @@ def test_features_take_nothing_from_held_out_episodes(monkeypatch):
     for column in columns.values():
         column[LOG.held_out] *= 3
     plain, spoilt = (train(log, policy).weights for log in (LOG, replace(LOG, **columns)))
-    assert all(torch.equal(plain[name], spoilt[name]) for name in plain if name.startswith("features."))
+    assert all(torch.equal(plain[name], spoilt[name]) for name in plain)
     assert 0.08 < LOG.held_out.mean() < 0.12 and not np.ptp(LOG.held_out.reshape(-1, 20) * 1, axis=1).any()
 
 
 def test_training_that_only_memorises_noise_is_cut_short(monkeypatch):
-    monkeypatch.setitem(RECIPES, "default", replace(RECIPES["fast"], rounds=632, model_rounds=632))
+    monkeypatch.setitem(EFFORTS, "default", replace(EFFORTS["fast"], rounds=632, model_rounds=632))
     rng = np.random.default_rng(0)
     states, following = rng.normal(size=(2, 600, 12))
     noise = torch_ope.Transitions(
@@ -167,7 +168,7 @@ def test_an_agents_encoder_is_copied_and_needs_its_code_again(finetune):
     features = train(LOG, agent, encoder="agent", finetune=finetune)
     torch.testing.assert_close(agent.state_dict(), before, rtol=0, atol=0)
     assert agent.training and all(p.requires_grad and p.grad is None for p in agent.parameters())
-    assert torch.equal(features.weights["features.encoder.agent.0.weight"], before["0.weight"]) != finetune
+    assert torch.equal(features.weights["encoder.agent.0.weight"], before["0.weight"]) != finetune
     values = [
         evaluate(LOG, [POLICY, *lenders], features=features)[0].value for lenders in ([agent], [other, twin])
     ]
@@ -189,9 +190,25 @@ def test_a_network_for_other_spaces_is_refused(cartpole_log, checkpoint, tmp_pat
         evaluate(within(2), POLICY, features=tmp_path)
 
 
-def test_the_stored_format_still_opens():
-    (result,) = evaluate(LOG, POLICY, features=STORED / "features_1.safetensors", gamma=0.9)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_stored_format_still_opens(version):
+    (result,) = evaluate(LOG, POLICY, features=STORED / f"features_{version}.safetensors", gamma=0.9)
+    assert result.imagined > 0
     assert result.value == pytest.approx(linear_system_value(0.5, 0.25, 0.9), rel=0.07)
+
+
+def test_the_first_formats_transition_model_predicts_as_it_did(tmp_path):
+    old = safetensors.torch.load_file(STORED / "features_1.safetensors")
+    layers = sorted({name.rpartition(".")[0] for name in old if name.startswith("model.trunk")})
+    wanted = inputs = torch.randn(5, 2)
+    for layer in layers:
+        wanted = nn.functional.silu(wanted @ old[f"{layer}.weight"].T + old[f"{layer}.bias"])
+    torch_ope.save_features(load_features(STORED / "features_1.safetensors"), tmp_path / "again.safetensors")
+    features = load_features(tmp_path / "again.safetensors")
+    model = features.model.network(features.architecture.spaces, torch.device("cpu"))
+    torch.testing.assert_close(
+        model.network(inputs)[0], wanted @ old["model.head.weight"].T + old["model.head.bias"]
+    )
 
 
 def edited(weights=lambda found: found, **changes):
@@ -209,7 +226,7 @@ def edited(weights=lambda found: found, **changes):
         (lambda: b"", "cannot be read"),
         (lambda: edited()[:-50], "cannot be read"),
         (lambda: safetensors.torch.save({"weight": torch.ones(3)}), "not a feature network"),
-        (lambda: edited(format=2), "newer than this release"),
+        (lambda: edited(format=3), "newer than this release"),
         (lambda: edited(widths=[10**6] * 3), "do not fit"),
         (lambda: edited(widths=[8, 8]), "do not fit"),
         (lambda: edited(lambda found: {name: w * torch.nan for name, w in found.items()}), "NaN"),

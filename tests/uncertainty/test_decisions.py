@@ -107,7 +107,7 @@ def test_the_exit_status(results, flags, status, text, tmp_path, capsys):
 
 def test_results_without_paired_errors_are_never_passed():
     with pytest.raises(InputError, match="Evaluate again"):
-        check(load_results(Path(__file__).parent / "stored" / "results_1.json"), baseline=-1e9)
+        check(load_results(Path(__file__).parents[1] / "stored" / "results_1.json"), baseline=-1e9)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Estimates from learned features, against values that are known exactly."""
 
+import re
 from dataclasses import replace
 
 import gymnasium
@@ -54,7 +55,8 @@ def regulator_log(noise, episodes=600, length=25):
 @pytest.mark.parametrize("noise", [0.0, 0.3])
 def test_the_model_earns_weight_only_where_steps_are_predictable(noise):
     # With noise, most of the cost comes from it, and a model of the mean step would miss that.
-    (result,) = evaluate(regulator_log(noise), constant(0.0), gamma=0.9)
+    features = "learned" if noise else "observations"
+    (result,) = evaluate(regulator_log(noise), constant(0.0), gamma=0.9, features=features, imagine=True)
     assert result.value == pytest.approx(-(1 + 9 * noise**2) / (1 - 0.9 * 0.64), rel=0.12)
     assert result.imagined < 0.1 if noise else result.imagined > 0.5
 
@@ -194,11 +196,15 @@ def against_and_along(next_states):
     return *evaluate(log, [lambda s: -s, lambda s: s], gamma=0.9), np.mean(starts**2)
 
 
-def test_a_policy_that_leaves_a_narrow_log_is_unsupported():
+def test_a_policy_that_leaves_a_narrow_log_is_weak_and_the_missing_rows_are_named():
     against, along, first_cost = against_and_along(lambda s, a: np.roll(s, 1))
     assert against.value == pytest.approx(-first_cost - 9 / 3, rel=0.05)
-    assert (against.trust, along.trust, along.value) == ("ok", "unsupported", None)
-    assert "unlike any in the log" in along.reasons[0]
+    assert (against.trust, along.trust) == ("ok", "weak")
+    assert np.ptp(along.interval) > 2 * np.ptp(against.interval)
+    lacking = re.search(
+        r"lacks action\[0\] near (\S+) where observation\[0\] is near (\S+)", along.reasons[0]
+    )
+    assert float(lacking[1]) == pytest.approx(float(lacking[2]))
 
 
 def test_a_policy_that_the_model_may_lead_back_into_a_narrow_log_is_not_ok():

@@ -22,7 +22,7 @@ from torch_ope.demo import RUN
 from torch_ope.features.learning import experience
 from torch_ope.options.logs import LogOptions
 from torch_ope.rows import feature_rows as rows
-from torch_ope.uncertainty import coverage as neighbours
+from torch_ope.rows import neighbours
 
 pytestmark = pytest.mark.usefixtures("brief_training")
 

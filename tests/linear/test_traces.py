@@ -1,15 +1,14 @@
 """Traces and held-out selection, against literal sums and exact values."""
 
 import numpy as np
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torch_ope import Moments, RidgeEmbedding
+from torch_ope import RidgeEmbedding
 from torch_ope.linear.horizon import Horizon
-from torch_ope.linear.selection import bellman_regrets, held_out_ridge
-from torch_ope.linear.traces import Links, accumulate_, agreement, averaged_, kernel_variance
+from torch_ope.linear.selection import bellman_regrets
+from torch_ope.linear.traces import accumulate_, agreement, averaged_, kernel_variance
 
 
 @given(rows=st.integers(1, 40), length=st.integers(1, 9), seed=st.integers(0, 99))
@@ -50,8 +49,8 @@ def chain(rows, seed=0, states=4):
 def test_traced_rows_give_the_true_q_with_no_behaviour_probabilities():
     phi, next_phi, reward, choice, actions, q = chain(60_000)
     agreements = agreement(choice, actions.roll(-1), None)
-    carry, weight = Links.of(agreements, agreements.roll(1))
-    next_phi, reward, lengths = averaged_(phi, next_phi, reward, carry, Horizon(None, 0.9))
+    carry, weight = agreements, agreements.roll(1) + 0.1
+    next_phi, reward, lengths = averaged_(phi, next_phi, reward, carry, Horizon(None, 0.9), 32)
     assert lengths.mean() > 1.8
     fit = RidgeEmbedding(0.0)(phi, next_phi, reward, weight * lengths)
     torch.testing.assert_close(fit.q_weights(gamma=0.9), q, atol=0.03, rtol=0)
@@ -65,15 +64,3 @@ def test_validation_prefers_the_true_q_to_a_flat_one_with_less_td_error():
     errors = candidates[:, states] - states - 0.9 * candidates[:, following]
     assert errors.square().mean(1).argmin() == 1
     assert bellman_regrets(candidates[:, states] @ errors.T).argmin() == 0
-
-
-@pytest.mark.parametrize(("rows", "noise", "chosen"), [(20_000, 0.01, 1e-4), (45, 3.0, 1e-1)])
-def test_the_ridge_rises_when_rows_are_few_and_noisy(rows, noise, chosen):
-    torch.manual_seed(0)
-    truth = torch.randn(40) / 6
-
-    def moments(count):
-        phi = torch.randn(count, 40)
-        return Moments.of(phi, 0 * phi, phi @ truth + noise * torch.randn(count))
-
-    assert held_out_ridge(moments(rows), moments(20_000), 0, 0.9) == chosen

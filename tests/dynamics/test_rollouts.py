@@ -1,0 +1,112 @@
+"""The transition model and its rollouts, on systems whose steps are known."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import constant, linear_system_log, linear_system_value
+
+import torch_ope
+from torch_ope import InputError, Transitions, evaluate, train
+from torch_ope.cli.main import main
+from torch_ope.dynamics.limits import ending_limits, walls
+from torch_ope.tuning import EFFORTS
+
+pytestmark = pytest.mark.usefixtures("brief_training")
+
+
+def drift_log(actions, reward, cliff=np.inf, episodes=300, length=20):
+    """s′ = s + 0.1 a from about 0, under random `actions` within these limits. It ends past the `cliff`."""
+    rng, rows = np.random.default_rng(0), []
+    for _ in range(episodes):
+        state = rng.normal(0, 0.02)
+        for step, action in enumerate(rng.uniform(*actions, length)):
+            following = state + 0.1 * action
+            rows.append(
+                ([state], [action], reward(state), [following], following > cliff, step == length - 1)
+            )
+            if (state := following) > cliff:
+                break
+    return Transitions(*map(np.array, zip(*rows, strict=True)))
+
+
+def test_endings_are_read_from_the_fewest_faces():
+    rng = np.random.default_rng(0)
+    states = torch.tensor(rng.normal(size=(20_000, 3)))
+    # The third coordinate is extreme wherever the first is, and decides nothing.
+    states[:, 2] = states[:, 0] + 0.3 * states[:, 2]
+    ended = (states[:, 0] > 2) | (states[:, 1] < -2.5)
+    expected = torch.tensor([[-torch.inf, -2.5, -torch.inf], [2, torch.inf, torch.inf]]).double()
+    torch.testing.assert_close(ending_limits(states[~ended], states[ended]), expected, atol=0.01, rtol=0)
+
+
+def test_a_clipped_coordinate_is_a_wall():
+    states = torch.randn(1000, 2, generator=torch.Generator().manual_seed(0)).double()
+    states[:, 0].clamp_(max=1)
+    assert walls(states, torch.tensor([[-9.0, -9], [9, 9]]).double()).tolist() == [[-9, -9], [1, 9]]
+
+
+def test_a_policy_falls_where_the_log_fell_though_it_gets_there_faster():
+    log = drift_log((-0.6, 1), lambda s: 1.0, cliff=0.55)
+    (result,) = evaluate(log, constant(1.0), gamma=0.9)
+    assert result.value == pytest.approx((1 - 0.9**6) / 0.1, rel=0.04)
+
+
+@pytest.mark.parametrize("span", [{"gamma": 0.97}, {"horizon": 40}])
+def test_a_constant_added_to_the_rewards_moves_every_value_alike(span):
+    # One policy stays in the log, and the other leaves it for good.
+    log, policies = drift_log((-1, 1), lambda s: -abs(s)), [constant(0.0), constant(1.0)]
+    plain, raised = (evaluate(replace(log, rewards=log.rewards + c), policies, **span) for c in (0, 5))
+    length = span.get("horizon", 1 / 0.03)
+    for low, high in zip(plain, raised, strict=True):
+        assert high.value - low.value == pytest.approx(
+            5 * length, abs=0.02 * (plain[0].value - plain[1].value)
+        )
+    # Counting what was cut off as 0 would flatter the one that left.
+    assert plain[1].value < 0.8 * length * np.quantile(log.rewards, 0.01) and plain[1].trust == "weak"
+
+
+@pytest.mark.parametrize("rule", [lambda s: s[:, 0] > 1.15, {0: [None, 1.15]}, {"0": [-9, "1.15"]}])
+def test_the_tasks_own_rule_ends_episodes_that_the_log_never_ended(rule):
+    log = drift_log((-1, 1), lambda s: 1.0)
+    assert log.next_observations.max() < 1
+    (result,) = evaluate(
+        log, constant(1.0), gamma=0.9, features="observations", imagine=True, terminates=rule
+    )
+    assert result.value == pytest.approx((1 - 0.9**12) / 0.1, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (lambda s: s[:, 0] < 0.9, "of the steps that go on"),
+        (lambda s: s[0] > 9, "one flag for each"),
+        ({3: [0, 1]}, "an observation has 1"),
+        ({0: [1, 0]}, "leaves no state"),
+        ({0: 1}, "not a set of bounds"),
+    ],
+)
+def test_a_rule_that_cannot_be_right_is_refused(rule, message):
+    with pytest.raises(InputError, match=f"--terminates: .*{message}"):
+        evaluate(drift_log((-1, 1), abs, episodes=20), constant(0.0), terminates=rule)
+
+
+def test_bounds_come_from_a_flag_and_are_recorded(cartpole_log, checkpoint, tmp_path):
+    job = ["--data", str(cartpole_log), "--policies", str(checkpoint), "--out", str(tmp_path)]
+    assert main(["evaluate", *job, "--features", "observations", "--terminates", "{0: [-2.4, 2.4]}"]) == 0
+    assert torch_ope.load_results(tmp_path).settings["terminates"] == {"0": [-2.4, 2.4]}
+
+
+def test_a_copied_column_changes_nothing():
+    log = linear_system_log()
+    twice = {name: getattr(log, name)[:, [0, 0]] for name in ("observations", "next_observations")}
+    (result,) = evaluate(replace(log, **twice), constant(0.3), gamma=0.9)
+    assert result.trust == "ok" and result.diagnostics.unseen_steps < 0.1
+    assert result.value == pytest.approx(linear_system_value(0.3, 0.09, 0.9), rel=0.07)
+
+
+def test_the_model_is_trained_only_where_it_is_used():
+    log, brief = linear_system_log(), replace(EFFORTS["default"], rounds=5, model_rounds=5)
+    assert train(log, constant(0.0), effort=brief, imagine=False).model is None
+    assert evaluate(log, constant(0.0), effort=brief, features="observations")[0].imagined == 0

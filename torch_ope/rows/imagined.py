@@ -1,0 +1,127 @@
+"""A policy's rollouts as rows of features, and how far the model that imagined them can be trusted."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ope.data.blocks import BLOCK_ROWS
+from torch_ope.dynamics.rollouts import Rollouts, Simulator
+from torch_ope.errors import InputError
+from torch_ope.features.basis import Basis
+from torch_ope.features.target_actions import NEXT_DRAWS
+from torch_ope.linear.moments import Moments
+from torch_ope.linear.repair import Quantity
+from torch_ope.linear.traces import agreement
+from torch_ope.modules import seeded
+from torch_ope.observations import flat, to_tensors
+from torch_ope.rows.feature_rows import FeatureRows
+from torch_ope.rows.neighbours import EARLY_STEPS, QUERIES, Coverage, Neighbours
+from torch_ope.rows.sums import Rows
+
+# This many rollouts are checked step by step, for as long as half of the discounted weight is still to come.
+_CHECKED_ROLLOUTS = 32
+
+
+class ImaginedSums(NamedTuple):
+    """Imagined rows' moments at a total weight of 1, and the values that their rewards and the log's allow.
+
+    `variance` is what the rollouts' noise adds to the estimate's. The rest is as `Imagined.model_trust`
+    gives.
+    """
+
+    moments: Moments
+    quantity: Quantity
+    variance: float = 0.0
+    trust: float = 0.0
+    model_errors: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Imagined:
+    """One policy's `rollouts` in the `simulator`, and how well the log covers them. No features enter."""
+
+    simulator: Simulator
+    rollouts: Rollouts
+    coverage: Coverage
+
+    @classmethod
+    def of(cls, simulator: Simulator, rollouts: Rollouts, neighbours: Neighbours) -> Imagined:
+        observed, weights, gamma = simulator.model.observations, rollouts.weights, simulator.span.gamma
+        shares = weights.double().cumsum(0) / weights.double().sum()
+        typical = torch.searchsorted(shares, (torch.arange(QUERIES).to(shares) + 0.5) / QUERIES)
+        early = (rollouts.steps < EARLY_STEPS) & (gamma**rollouts.steps >= 0.5) & ~rollouts.left
+        early &= rollouts.episodes < _CHECKED_ROLLOUTS
+        # A row's weight over the first one's is its discounted chance of being reached.
+        reached = (weights / weights[0] / gamma**rollouts.steps).clamp(max=1)
+        coverage = neighbours.coverage(
+            (observed(rollouts.states[typical]), rollouts.actions[typical]),
+            (observed(rollouts.states[early]), rollouts.actions[early]),
+            rollouts.episodes[early],
+            reached[early].float(),
+        )
+        return cls(simulator, rollouts, coverage)
+
+    @property
+    def steps_off_the_log(self) -> float:
+        """The discounted steps of an episode that come after it has left the log."""
+        return self.rollouts.weights[self.rollouts.left].sum().item()
+
+    @property
+    def disagreement(self) -> float:
+        """The ensemble's, on average over the rollouts."""
+        weights = self.rollouts.weights
+        return ((weights * self.rollouts.disagreement).sum() / weights.sum()).item()
+
+    def rows(self, basis: Basis) -> Rows:
+        """With weights that sum to 1."""
+        rollouts, observed, phi, next_phi = self.rollouts, self.simulator.model.observations, [], []
+        columns = rollouts.states, rollouts.actions, rollouts.following, rollouts.choices
+        for states, actions, following, choice in zip(*(c.split(BLOCK_ROWS) for c in columns), strict=True):
+            phi.append(basis.logged(observed(states), actions))
+            choice = choice[None] if actions.is_floating_point() else choice
+            next_phi.append(basis.expected(observed(following), [choice])[0])
+        weights = rollouts.weights / rollouts.weights.sum()
+        return Rows(
+            torch.cat(phi), torch.cat(next_phi).mul_(rollouts.live[:, None]), rollouts.rewards, weights
+        )
+
+    def model_trust(self, rows: FeatureRows, policy: int, q_weights: Tensor) -> tuple[float, Tensor | None]:
+        """How much to trust the model, from 0 to 1, and its error on each validation row.
+
+        Trust is 1 − Σ|y − ŷ| / Σ|y − Q̂(s, a)|, where y = r + γV̂(s′), and ŷ is the same for the model's step.
+        Noise in the task is in both sums, so a model earns little where there is much of it.
+        """
+        log, basis, device, target = rows.log, rows.basis, rows.device, rows.targets[policy]
+        index, space, gamma = (
+            rows.neighbours.validation,
+            rows.actions.space,
+            self.simulator.span.matching_gamma,
+        )
+        observations, following = (
+            to_tensors(x[index], device) for x in (log.observations, log.next_observations)
+        )
+        actions, rewards, live = (rows.tensor(x[index]) for x in (log.actions, log.rewards, ~log.terminated))
+        outcome = self.simulator.step(flat(observations), actions)
+
+        def choice(states: Tensor | dict[str, Tensor]) -> Tensor:
+            # The same random numbers each time, so that the policy's own noise does not count against the
+            # model.
+            with seeded(rows.actions.seed, device):
+                return target.choice(states, space, NEXT_DRAWS)
+
+        # A policy that ran on the whole log may still fail on a state that the model made up.
+        with suppress(InputError):
+            successors = following, self.simulator.model.observations(outcome.states)
+            real, imagined = (basis.expected(s, [choice(s)])[0].double() @ q_weights for s in successors)
+            real, imagined = (
+                rewards + gamma * live * real,
+                outcome.mean_reward + gamma * outcome.live * imagined,
+            )
+            weights = agreement(choice(observations), actions, rows.actions.variances[policy]).double()
+            errors, fitted = (real - imagined).abs(), basis.logged(observations, actions).double() @ q_weights
+            ratio = (weights @ errors) / (weights @ (real - fitted).abs())
+            return (1 - ratio).nan_to_num(0.0).clamp(0, 1).item(), errors
+        return 0.0, None
