@@ -17,6 +17,8 @@ class Tuning:
     training_gamma: float = 0.99
     # Both networks learn more from each step in their layers' eigenbases, at a third more time.
     whiten: bool = True
+    # The share of the rounds for networks that continue on a grown log. More follow its new rows closer.
+    continued_share: float = 0.3
 
     # The transition model. The mean of more members errs less off the log, at a cost in proportion.
     members: int = 3

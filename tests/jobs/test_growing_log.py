@@ -8,13 +8,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import constant, linear_system_log
+from helpers import constant, linear_system_log, linear_system_value
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
+from torch.nn.utils import parameters_to_vector
 
 import torch_ope
+from torch_ope.engine import training
 
 FIXED = {"features": "observations", "gamma": 0.9}
 
@@ -102,3 +104,24 @@ def test_an_agents_own_buffer_is_read_in_its_units_however_gently_it_acts():
     assert np.abs(model.replay_buffer.actions).max() < 0.9
     wanted = torch_ope.evaluate(model.replay_buffer, model, actions="scaled", action_noise=0.05, **FIXED)
     assert len(callback.results) == 2 and callback.results[1].interval == wanted[0].interval
+
+
+def test_on_a_grown_log_both_networks_continue_from_the_last(monkeypatch, brief_training):
+    runs, run_loop = [], training.run_loop
+
+    def noted(learner, rounds, *more):
+        before = parameters_to_vector(learner.network.parameters())
+        steps = run_loop(learner, rounds, *more)
+        runs.append((rounds, before, parameters_to_vector(learner.network.parameters())))
+        return steps
+
+    monkeypatch.setattr(training, "run_loop", noted)
+    whole = linear_system_log(episodes=240)
+    logs = [whole.only(slice(4000), "")]
+    monitor = torch_ope.Monitor(logs, gamma=0.9)
+    monitor.evaluate(constant(0.5), 1)
+    logs.append(whole.only(slice(4000, None), ""))
+    found = monitor.evaluate(constant(-0.5), 2)
+    for (rounds, _, ended), (fewer, began, _) in zip(runs[:2], runs[2:], strict=True):
+        assert torch.equal(began, ended) and fewer < rounds / 2
+    assert len(runs) == 4 and found.value == pytest.approx(linear_system_value(-0.5, 0.25, 0.9), rel=0.15)

@@ -1,10 +1,11 @@
 """Training the two networks: the features, and the transition model."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_ope import __version__, ranks
 from torch_ope.data.transitions import Transitions
@@ -29,6 +30,8 @@ from torch_ope.store import Saved, Store, digest
 from torch_ope.training.loop import Learner, Record, copied, from_first_rank, run_loop
 from torch_ope.training.stepping import own_stream
 
+Weights = dict[str, Tensor]
+
 FEWEST_ROWS = 100
 # Each head costs a forward pass a round. The closed form serves the policies between them as well.
 _MOST_HEADS = 16
@@ -47,8 +50,8 @@ class Trainer(NamedTuple):
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def features(self, targets: list[Target], width: int | None) -> LearnedFeatures:
-        """The feature network for `targets`. `width` is its last layer's."""
+    def features(self, targets: list[Target], width: int | None, last: Weights) -> LearnedFeatures:
+        """The feature network for `targets`, continued from any `last` one. `width` is its last layer's."""
         log, options, device = self.log, self.options, self.device
         _check(log, options)
         tuning, span = options.tuning.for_log(len(log)), Horizon.of(options.horizon, options.gamma)
@@ -65,14 +68,14 @@ class Trainer(NamedTuple):
         training: dict[str, Any] = {name: np.asarray(getattr(options, name)).item() for name in names}
         training |= {"effort": str(options.effort), "policies": [head.name for head in heads]}
         training |= {"transitions": len(log), "torch_ope": __version__}
-        steps = self._run("features", learner, tuning.rounds, training, *experience.choices)
+        steps = self._run("features", learner, tuning.rounds, last, training, *experience.choices)
         if isinstance(network.encoder, AgentEncoder):
             network.encoder.sign()
         return LearnedFeatures(shape, training | {"steps_kept": {"features": steps}}, _weights(learner))
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def model(self) -> TrainedModel | None:
+    def model(self, last: Weights) -> TrainedModel | None:
         """The transition model, if the log has steps between vectors to learn from."""
         log, tuning = self.log, self.options.tuning.for_log(len(self.log))
         if not can_model(self.spaces) or log.terminated.all() or len(log) < FEWEST_ROWS:
@@ -82,11 +85,15 @@ class Trainer(NamedTuple):
             learner = ModelLearner(
                 TransitionModel(self.spaces, shape).to(self.device), log, tuning, self.device
             )
-        steps = self._run("model", learner, tuning.model_rounds, self.options.seed)
+        steps = self._run("model", learner, tuning.model_rounds, last, self.options.seed)
         return TrainedModel(shape, _weights(learner), steps)
 
-    def _run(self, name: str, learner: Learner, rounds: int, settings: object, *inputs: Tensor) -> int:
+    def _run(
+        self, name: str, learner: Learner, rounds: int, last: Weights, settings: object, *inputs: Tensor
+    ) -> int:
         """Its key changes with anything that would change the training, so that only the same one resumes."""
+        if _continue(learner.network, last):
+            rounds = math.ceil(self.options.tuning.continued_share * rounds)
         options, advance = self.options, self.stage(f"Training {name}", rounds)
         key = digest(
             (settings, options.tuning, ranks.count()), (*inputs, *learner.network.state_dict().values())
@@ -95,6 +102,16 @@ class Trainer(NamedTuple):
             return run_loop(
                 learner, rounds, options.tuning.whiten, options.seed, self.store, key, self.record, advance
             )
+
+
+@torch.no_grad()
+def _continue(network: nn.Module, last: Weights) -> bool:
+    """Start `network` from the `last` weights, if they fit. Its scales and limits stay the new log's."""
+    trained = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+    if fit := all(name in last and last[name].shape == weight.shape for name, weight in trained.items()):
+        for name, weight in trained.items():
+            weight.copy_(last[name])
+    return fit
 
 
 def _check(log: Transitions, options: TrainOptions) -> None:
@@ -107,5 +124,5 @@ def _check(log: Transitions, options: TrainOptions) -> None:
         raise InputError(log.source, cause, f"Log at least {FEWEST_ROWS}, or use --features agent")
 
 
-def _weights(learner: Learner) -> dict[str, Tensor]:
+def _weights(learner: Learner) -> Weights:
     return from_first_rank(Saved(None, copied(learner.network))).tensors

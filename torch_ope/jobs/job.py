@@ -14,7 +14,7 @@ from torch_ope.data.sources import LogLike, read_log
 from torch_ope.data.transitions import Transitions
 from torch_ope.dynamics.trained import TrainedModel
 from torch_ope.engine.pipeline import Pipeline
-from torch_ope.engine.training import FEWEST_ROWS, Trainer
+from torch_ope.engine.training import FEWEST_ROWS, Trainer, Weights
 from torch_ope.errors import InputError
 from torch_ope.features.learned import FILE_NAME, LearnedFeatures, load_features, save_features
 from torch_ope.features.representation import Part, Representation, parse
@@ -53,6 +53,8 @@ class Job:
     settings: TrainOptions
     device: torch.device
     models: dict[object, TrainedModel | None] = field(default_factory=dict)
+    # The networks from an earlier state of a growing log, which training continues.
+    last: Representation | None = None
 
     def _lender(self, name: str | None) -> Target:
         named = [target for target in self.targets if name in (None, target.name, Path(target.source).stem)]
@@ -90,15 +92,20 @@ class Job:
         """Trained once, for all the features that this log is given."""
         key = self.log, self.settings.seed, self.settings.tuning
         if key not in self.models:
-            self.models[key] = trainer.model()
+            self.models[key] = trainer.model(self.last.model.weights if self.last and self.last.model else {})
         return self.models[key]
+
+    def _last_weights(self, part: Part) -> Weights:
+        earlier = self.last.parts if self.last else ()
+        alike = (p for p in earlier if (p.kind, p.argument, p.size) == (part.kind, part.argument, part.size))
+        return next((each.network.weights for each in alike), {})
 
     def train(self, stage: Stage, folder: Path | None, part: Part = _LEARNED) -> LearnedFeatures:
         settings = replace(self.settings, objective=part.argument or self.settings.objective)
         store = Store[Saved](folder, folder and self.log.digest)
         with training_curves(folder) as record:
             trainer = Trainer(self.log, self.spaces, settings, self.device, stage, record, store)
-            features = trainer.features(self.targets, part.size)
+            features = trainer.features(self.targets, part.size, self._last_weights(part))
             if self._wants_model(True) and (model := self._model(trainer)):
                 features = replace(features, model=model)
                 features.training["steps_kept"]["model"] = model.steps

@@ -94,6 +94,8 @@ class Monitor:
         if may_differ(parts, self._parts):
             series = Series(parts, self._given.features, self._given.only(EvaluateOptions), None)
             if (digest := series.inputs.log.digest) != self._digest:
+                if self._series is not None:
+                    series.continue_from(self._series)
                 self._series, self._digest, self._estimates, self._earlier = series, digest, [], self._results
             self._parts = parts
         return self._series

@@ -31,6 +31,13 @@ class Series:
         self._earlier: list[Target] = []
         self._ready: tuple[Pipeline, Representation] | None = None
         self._generation = 0
+        # The latest trained features, and those from an earlier state of the log that they continue.
+        self.features: Representation | None = None
+        self._last: Representation | None = None
+
+    def continue_from(self, earlier: Series) -> None:
+        """Begin the first training from the networks of a series on an earlier state of the log."""
+        self.features = self._last = earlier.features
 
     @property
     def context(self) -> tuple[object, ...]:
@@ -68,7 +75,8 @@ class Series:
         known = list({id(target.policy): target for target in [*self._earlier, *targets]}.values())
         with seeded(self._options.seed, job.device):
             if self._ready is None or generation != self._generation:
-                self._ready = self._prepared(replace(job, targets=known), generation, stage)
+                self._ready = self._prepared(replace(job, targets=known, last=self._last), generation, stage)
+                self.features = self._ready[1]
             found = self._ready[0].estimates(targets, self._ready[1], stage)
         self._earlier, self._generation = known[:: -(-len(known) // _REMEMBERED)], generation
         return found

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -23,7 +23,14 @@ from torch_ope.policies.protocol import Policy
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Spaces
 
-PolicyLike = str | os.PathLike[str] | Mapping[str, Any] | Policy | Target
+
+class Predictor(Protocol):
+    """A live model, such as one of Stable-Baselines3."""
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+PolicyLike = str | os.PathLike[str] | Mapping[str, Any] | Policy | Predictor | Target
 """A path, a policy, a live Stable-Baselines3 model, or a mapping of `path` or `policy` and options."""
 
 
