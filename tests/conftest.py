@@ -6,7 +6,13 @@ from torch_ope.demo import ENV, RUN
 from torch_ope.tuning import EFFORTS, Tuning
 
 BRIEF = Tuning(
-    widths=(48, 48), rounds=140, members=2, model_widths=(32, 32, 32), model_rounds=100, imagined_rows=6000
+    widths=(48, 48),
+    rounds=140,
+    rounds_beside_model=1.0,
+    members=2,
+    model_widths=(32, 32, 32),
+    model_rounds=100,
+    imagined_rows=6000,
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -10,6 +10,8 @@ class Tuning:
     # The feature network. More width and rounds lower the error where the log covers the policy.
     widths: tuple[int, ...] = (128, 128, 128)
     rounds: int = 1000
+    # The share of those rounds that it takes beside a transition model, whose rows make up for the rest.
+    rounds_beside_model: float = 0.4
     rate: float = 3e-3
     # A borrowed network has more to lose.
     agent_rate: float = 3e-4
@@ -25,6 +27,8 @@ class Tuning:
     model_widths: tuple[int, ...] = (128, 128, 128, 128)
     model_rounds: int = 750
     model_rate: float = 5e-3
+    # Training winds down once the standardised held-out error is below this. Higher saves time on easy tasks.
+    settled_error: float = 0.02
     # More decay extrapolates more smoothly, and fits the log less closely.
     model_decay: float = 0.3
 
@@ -74,7 +78,7 @@ class Tuning:
 
 EFFORTS = {
     "fast": Tuning(
-        widths=(64, 64, 64), rounds=300, model_widths=(64, 64, 64), model_rounds=300, imagined_rows=12_000
+        widths=(64, 64, 64), rounds=400, model_widths=(64, 64, 64), model_rounds=300, imagined_rows=12_000
     ),
     "default": Tuning(),
     "thorough": Tuning(

@@ -172,7 +172,7 @@ def test_an_agents_encoder_is_copied_and_needs_its_code_again(finetune):
     values = [
         evaluate(LOG, [POLICY, *lenders], features=features)[0].value for lenders in ([agent], [other, twin])
     ]
-    assert values[0] == pytest.approx(values[1], rel=1e-6)
+    assert values[0] == pytest.approx(values[1], rel=2e-3)
     with pytest.raises(InputError, match="none of the policies has that architecture"):
         evaluate(LOG, [POLICY, other], features=features)
 

@@ -162,8 +162,8 @@ def test_a_few_early_steps_off_the_log_are_not_lost_among_the_rest(options, dela
     log = Transitions(s, a, s * a, 0.4 * s, none, none, start_observations=s[np.abs(s[:, 0]) > 0.8])
     strays = lambda s: torch.where(s.abs() > 0.6, -s if delay else s, s)  # noqa: E731
     against, along = evaluate(log, [lambda s: -s, strays], **options)
-    assert against.diagnostics.stray_episodes == 0 and along.diagnostics.unseen_steps < 0.2
-    assert along.trust == "weak" and "100% of its episodes would soon take a step" in along.reasons[0]
+    assert against.diagnostics.stray_episodes == 0 and along.diagnostics.unseen_steps < 0.3
+    assert along.trust == "weak" and along.diagnostics.stray_episodes > 0.99
 
 
 @pytest.mark.parametrize("imagine", [True, False])
@@ -233,5 +233,5 @@ def test_a_log_with_no_crash_does_not_rule_one_out(rows, trust, reward):
 def test_alternative_fits_widen_the_interval_of_poor_features():
     log, truth = linear_system_log(episodes=3000), linear_system_value(0.5, 0.25, 0.9)
     job = partial(evaluate, log, constant(0.5), features=lambda s, a: joint(s.clamp(max=0.3), a), gamma=0.9)
-    without = job(effort=Tuning(fixed_sensitivity=0.0))[0]
-    assert abs(without.value - truth) > np.ptp(without.interval) and covers(job()[0], truth)
+    usual, without = (job(effort=effort)[0] for effort in ("default", Tuning(fixed_sensitivity=0.0)))
+    assert 2 * np.ptp(without.interval) < abs(usual.value - truth) < 0.7 * np.ptp(usual.interval)

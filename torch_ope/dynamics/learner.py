@@ -92,6 +92,9 @@ class ModelLearner(Learner):
         error = errors.mean(0).abs().mean() + endings
         return error.nan_to_num(math.inf), {"held_out/model": error.item()}
 
+    def has_settled(self, evidence: Tensor) -> bool:
+        return bool(evidence < self._tuning.settled_error)
+
     @staticmethod
     def choose(evidence: Tensor) -> int:
         return int(evidence.argmin())

@@ -48,10 +48,20 @@ class Trainer(NamedTuple):
     record: Record
     store: Store
 
+    @property
+    def can_model(self) -> bool:
+        """Whether the log has steps between vectors to learn from."""
+        return can_model(self.spaces) and not self.log.terminated.all() and len(self.log) >= FEWEST_ROWS
+
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def features(self, targets: list[Target], width: int | None, last: Weights) -> LearnedFeatures:
-        """The feature network for `targets`, continued from any `last` one. `width` is its last layer's."""
+    def features(
+        self, targets: list[Target], width: int | None, last: Weights, modelled: bool
+    ) -> LearnedFeatures:
+        """The feature network for `targets`, continued from any `last` one.
+
+        `width` is its last layer's. If `modelled`, imagined rows will help it.
+        """
         log, options, device = self.log, self.options, self.device
         _check(log, options)
         tuning, span = options.tuning.for_log(len(log)), Horizon.of(options.horizon, options.gamma)
@@ -68,7 +78,8 @@ class Trainer(NamedTuple):
         training: dict[str, Any] = {name: np.asarray(getattr(options, name)).item() for name in names}
         training |= {"effort": str(options.effort), "policies": [head.name for head in heads]}
         training |= {"transitions": len(log), "torch_ope": __version__}
-        steps = self._run("features", learner, tuning.rounds, last, training, *experience.choices)
+        rounds = math.ceil(tuning.rounds * (tuning.rounds_beside_model if modelled else 1))
+        steps = self._run("features", learner, rounds, last, training, *experience.choices)
         if isinstance(network.encoder, AgentEncoder):
             network.encoder.sign()
         return LearnedFeatures(shape, training | {"steps_kept": {"features": steps}}, _weights(learner))
@@ -76,9 +87,9 @@ class Trainer(NamedTuple):
     @torch.inference_mode(False)
     @torch.enable_grad()
     def model(self, last: Weights) -> TrainedModel | None:
-        """The transition model, if the log has steps between vectors to learn from."""
+        """The transition model, where there can be one, continued from any `last` one."""
         log, tuning = self.log, self.options.tuning.for_log(len(self.log))
-        if not can_model(self.spaces) or log.terminated.all() or len(log) < FEWEST_ROWS:
+        if not self.can_model:
             return None
         shape = EnsembleShape(tuning.members, tuning.model_widths)
         with seeded(self.options.seed, self.device), torch.no_grad():

@@ -105,8 +105,9 @@ class Job:
         store = Store[Saved](folder, folder and self.log.digest)
         with training_curves(folder) as record:
             trainer = Trainer(self.log, self.spaces, settings, self.device, stage, record, store)
-            features = trainer.features(self.targets, part.size, self._last_weights(part))
-            if self._wants_model(True) and (model := self._model(trainer)):
+            modelled = self._wants_model(True) and trainer.can_model
+            features = trainer.features(self.targets, part.size, self._last_weights(part), modelled)
+            if modelled and (model := self._model(trainer)):
                 features = replace(features, model=model)
                 features.training["steps_kept"]["model"] = model.steps
         if folder is not None:

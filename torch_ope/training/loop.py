@@ -50,6 +50,10 @@ class Learner(nn.Module):
         """Evidence from held-out rows for `choose`, and figures to report."""
         raise NotImplementedError
 
+    def has_settled(self, evidence: Tensor) -> bool:
+        """Whether more training would gain little, from the latest probe's evidence."""
+        return False
+
     @staticmethod
     def choose(evidence: Tensor) -> int:
         """The best snapshot, from the stacked evidence of all."""
@@ -88,8 +92,10 @@ def run_loop(
     """
     optimizer = WhitenedAdam(learner.rates(), learner.decay, whiten)
     state = nn.ModuleDict({"learner": learner, "optimizer": optimizer})
-    stops = sorted({math.ceil(share * rounds) for share in SNAPSHOTS})
-    (done, history), kept = from_first_rank(store.get(key) or Saved([0, []], copied(state, "state.")))
+    stops, planned = sorted({math.ceil(share * rounds) for share in SNAPSHOTS}), rounds
+    (done, rounds, history), kept = from_first_rank(
+        store.get(key) or Saved([0, rounds, []], copied(state, "state."))
+    )
     state.load_state_dict(under(kept, "state."))
     for entry in history:
         record(*entry)
@@ -98,13 +104,15 @@ def run_loop(
     replay = learner.replayable and can_record(learner.device) and ranks.count() == 1
     stepper = Stepper(learner.loss, optimizer, replay)
     terms: dict[str, list[Tensor]] = defaultdict(list)
-    for number in range(done + 1, rounds + 1):
+    for number in range(done + 1, planned + 1):
+        if number > rounds:
+            break
         pace = min(1, number / _WARM_UP_ROUNDS, (1 - (number - 1) / rounds) / _COOL_DOWN)
         with seeded(seed * 1_000_003 + number, learner.device):
             for count, inputs in enumerate(learner.round(), (number - 1) * STEPS_A_ROUND + 1):
                 for name, term in stepper(inputs, count, pace).items():
                     terms[f"loss/{name}"].append(term)
-        if number in stops or number % math.ceil(rounds / _REPORTS) == 0:
+        if number in stops or number % math.ceil(planned / _REPORTS) == 0:
             figures = {name: torch.stack(terms.pop(name)).mean().item() for name in list(terms)}
             if number in stops:
                 with torch.no_grad(), seeded(seed, learner.device):
@@ -113,12 +121,25 @@ def run_loop(
                 kept |= {f"evidence.{number}": evidence.cpu()} | copied(
                     learner.network, f"snapshot.{number}."
                 )
+                if ranks.largest(learner.has_settled(evidence)):
+                    # The first snapshot that leaves room for a cool-down becomes the last.
+                    rounds = min(
+                        [
+                            rounds,
+                            *(
+                                stop
+                                for stop in stops
+                                if stop > number and stop * (1 - _COOL_DOWN) >= number - 1
+                            ),
+                        ]
+                    )
             history.append((number * STEPS_A_ROUND, figures))
             record(*history[-1])
             if number in stops:
-                store.put(key, Saved([number, history], kept | copied(state, "state.")))
+                store.put(key, Saved([number, rounds, history], kept | copied(state, "state.")))
         advance(1)
 
-    best = stops[learner.choose(torch.stack([kept[f"evidence.{stop}"] for stop in stops]))]
+    advance(planned - rounds)
+    best = stops[learner.choose(torch.stack([kept[f"evidence.{stop}"] for stop in stops if stop <= rounds]))]
     learner.network.load_state_dict(under(kept, f"snapshot.{best}."))
     return best * STEPS_A_ROUND

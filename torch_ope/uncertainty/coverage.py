@@ -41,14 +41,14 @@ def one_step_coverage(statistics: FitStatistics) -> Coverage:
 def unlogged_actions(statistics: FitStatistics) -> tuple[float, str]:
     """The share of logged states where its continuous action is far beyond the log's, and what the log lacks.
 
-    Only a trained network needs that share: it learns to ignore what the log never varies, which hides it
-    from χ².
+    Fixed features may extrapolate exactly, for as long as χ² leaves the log worth a row. A trained network
+    learns to ignore what the log never varies, which hides it from χ².
     """
     rows, actions = statistics.problem.rows, statistics.problem.rows.log.actions
     if actions.dtype.kind != "f":
         worst = int((statistics.visits.abs() * (statistics.counts == 0)).argmax())
         return 0.0, "some of its actions in the states that it reaches" if rows.tabular else f"action {worst}"
-    if not (rows.trained or statistics.fitted.weighting.imagined):
+    if not (rows.trained or statistics.fitted.weighting.imagined) and statistics.chi2 < len(actions):
         return 0.0, ""
     low, high = (end.flatten().to(rows.device) for end in torch.as_tensor(actions).aminmax(dim=0))
     margin = _FAR * (high - low) + 1e-5 * high.abs()
