@@ -200,6 +200,7 @@ def test_a_score_for_treatment_is_no_propensity_of_the_action_taken():
         ("propensity", None, "'propensity' is empty in data row 7"),
         ("drug", None, "'drug' is empty in data row 7"),
         ("drug", "Wait", "'Wait', 'wait', which differ only in case"),
+        ("clinic", "south,\xa0old", "differ only in case or spacing"),
         ("glucose", "<0.5", "'glucose' is '<0.5' in data row 7"),
         ("patient", None, "'patient' is empty in data row 7"),
     ],
@@ -210,6 +211,11 @@ def test_a_bad_cell_is_named(column, cell, message, tmp_path):
     table.to_csv(tmp_path / "log.csv")
     with pytest.raises(InputError, match=message):
         load_log(tmp_path / "log.csv", **OPTIONS)
+
+
+def test_amounts_with_a_unit_are_no_categories():
+    with pytest.raises(InputError, match=r"'age' is '\d+ years' in data row 1"):
+        load_log(TABLE.assign(age=TABLE.age.astype(str) + " years"), **OPTIONS)
 
 
 def test_a_column_that_is_not_there_is_named():

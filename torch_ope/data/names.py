@@ -94,7 +94,9 @@ def roles(names: Iterable[str], mapping: Mapping[str, Any] | None, source: objec
     settled = {}
     for role, found in candidates(names, mapping).items():
         if None in found:
-            cause = f"no column matches {mapping[role]!r} (it has {listed(names)})"
+            words = mapping[role] if isinstance(mapping[role], list | tuple) else [mapping[role]]
+            word = next(word for word in words if None in _given(names, word))
+            cause = f"no column matches {word!r} (it has {listed(names)})"
             raise InputError(source, cause, f"Correct '{role}' in --columns")
         settled[role] = columns = [name for name in found if name is not None]
         if len(set(columns)) < len(columns):

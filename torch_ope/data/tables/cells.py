@@ -15,6 +15,7 @@ _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
 _DOTTED = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+,\d+$"
 _GROUPED = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$"
 _NUMERAL = r"^[-+]?([.,]?\d[\d.,\x{a0}\x{202f}]*(e[-+]?\d+)?|inf|infinity)$"
+_WITH_UNIT = r"^[^\w\s]?\s?[-+]?\d[\d.,]*\s?[^\d]{0,8}$"
 _VECTOR = r"^\[[\s\[]*[-+.\d]|^\([\s(]*[-+.\d].*[\s,].*\)$"
 _MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-", "?", "."]
 
@@ -97,13 +98,15 @@ def _emptied(text: Any, words: list[str]) -> Any:
 
 
 def _holds_numbers(text: Any) -> bool:
-    """Whether a column of text is one of numbers, though a few of its cells may be mistyped."""
+    """Whether a column of text is meant as numbers, though some of its cells are mistyped or have a unit."""
     distinct, counts = pc.value_counts(_emptied(_normalised(text), _MISSING).drop_null()).flatten()
-    numerals = np.asarray(pc.match_substring_regex(distinct, f"{_NUMERAL}|{_VECTOR}"))
-    if not numerals.any():
+    if not len(distinct):
         return False
-    most_cells = np.average(numerals, weights=counts) >= 0.9
-    return bool(most_cells or (numerals.sum() >= 10 and numerals.mean() >= 0.8))
+    numerals = np.asarray(pc.match_substring_regex(distinct, f"{_NUMERAL}|{_VECTOR}"))
+    amounts = numerals | np.asarray(pc.match_substring_regex(distinct, _WITH_UNIT))
+    return bool(
+        np.average(numerals, weights=counts) >= 0.9 or (amounts.sum() >= 16 and amounts.mean() >= 0.8)
+    )
 
 
 def _labels(text: Any) -> Any:

@@ -1,5 +1,6 @@
 """From a table's columns to a log's arrays, by the role that each column has."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from functools import reduce
@@ -75,6 +76,21 @@ def _array(role: str, part: pa.Table, codebook: Codebook, source: object) -> Any
     return array.astype(np.int64) if role == "step" and array.dtype.kind in "mM" else array
 
 
+def _check_spelling(labels: tuple[Any, ...], name: str, source: object) -> None:
+    """Refuse labels that a reader would take for one, which would split its rows between them."""
+    plain = {
+        label: unicodedata.normalize("NFKC", " ".join(str(label).casefold().split()))
+        for label in labels
+        if label is not None
+    }
+    counts = Counter(plain.values())
+    if alike := [repr(label) for label in plain if counts[plain[label]] > 1]:
+        remedy = "Spell them alike, or if they do differ, list the column as categories in --columns"
+        raise InputError(
+            source, f"'{name}' has {listed(alike)}, which differ only in case or spacing", remedy
+        )
+
+
 def _codebook(parts: dict[str, pa.Table], categorical: list[str], source: object) -> Codebook:
     seen = [parts[role] for role in _OBSERVATIONS if role in parts] or [pa.table({})]
     seen = [table for table in seen if table.num_columns == seen[0].num_columns]
@@ -85,11 +101,8 @@ def _codebook(parts: dict[str, pa.Table], categorical: list[str], source: object
     codebook = Codebook.of(seen, _labels(actions, source) if named else None, categorical, source)
     columns = {each.name: each.categories for each in codebook.variables}
     for name, labels in (columns | dict.fromkeys(actions.column_names, codebook.actions)).items():
-        texts = [label for label in labels or () if isinstance(label, str) and name not in categorical]
-        counts = Counter(map(str.casefold, texts))
-        if alike := [repr(text) for text in texts if counts[text.casefold()] > 1]:
-            remedy = "Spell them alike, or if they do differ, list the column as categories in --columns"
-            raise InputError(source, f"'{name}' has {listed(alike)}, which differ only in case", remedy)
+        if labels and name not in categorical:
+            _check_spelling(labels, name, source)
     return codebook
 
 
