@@ -4,6 +4,7 @@ import base64
 import json
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import minari
@@ -189,3 +190,34 @@ def test_hers_buffer_holds_real_steps_towards_the_goals_that_were_set(size, tmp_
     reached = (following["achieved_goal"] == following["desired_goal"]).all(1)
     np.testing.assert_array_equal(log.rewards, reached - 1.0)
     np.testing.assert_array_equal(log.terminated, reached)
+
+
+@pytest.mark.parametrize("under_way", [0, 7])
+def test_hers_ring_of_episodes_from_before_1_8(under_way, tmp_path):
+    """Its slots hold episodes 2, 3 and 1, or of that last only the first steps."""
+    slots = [EPISODES[2], EPISODES[3], EPISODES[1]]
+    columns = {
+        "action": LOG.actions[:, None],
+        "reward": LOG.rewards[:, None],
+        "done": LOG.terminated[:, None],
+    }
+    for prefix, states in (("", LOG.observations[:, None]), ("next_", LOG.next_observations[:, None])):
+        columns |= {f"{prefix}{key}_goal": states[..., :1] for key in ("achieved", "desired")}
+        columns["next_obs" if prefix else "observation"] = states
+    goal = Box(-5, 5, (1,))
+    buffer = SimpleNamespace(
+        _buffer={name: np.float32([x[np.resize(rows, 60)] for rows in slots]) for name, x in columns.items()},
+        episode_lengths=np.array(list(map(len, slots))),
+        pos=2,
+        current_idx=under_way,
+        online_sampling=True,
+        dones=np.zeros((180, 1)),
+        observation_space=Dict(observation=LOG.spaces.observation, achieved_goal=goal, desired_goal=goal),
+        action_space=LOG.spaces.action,
+    )
+    (tmp_path / "buffer.pkl").write_bytes(pickle.dumps(buffer))
+    rows = np.concatenate([*EPISODES[2:], EPISODES[1][:under_way]] if under_way else EPISODES[1:])
+    found = load_log(tmp_path / "buffer.pkl")
+    np.testing.assert_array_equal(found.next_observations["observation"], LOG.next_observations[rows])
+    np.testing.assert_array_equal(found.terminated, LOG.terminated[rows])
+    assert len(found.starts) == 3

@@ -41,15 +41,19 @@ def _are_scaled(actions: Array, space: Box) -> bool | None:
     return False if at_bounds.any() or np.allclose([-space.low, space.high], 1, atol=1e-3) else None
 
 
-def _unrolled(state: dict[str, Any], spaces: Spaces, source: str, options: LogOptions) -> Recording:
+def _check_filled(rows: int, source: str) -> None:
+    if not rows:
+        raise InputError(source, "the replay buffer is empty", "Save it after the agent has taken steps")
+
+
+def _ring_of_rows(state: dict[str, Any], source: str) -> dict[str, Any]:
     """The ring's rows from the oldest on, one environment after another, as copies."""
     dones = inert_pickle.numbers(state["dones"])
     size, position, shared = len(dones), int(state["pos"]), bool(state.get("optimize_memory_usage"))
     # With shared memory, the oldest row's observation has been overwritten by the newest successor.
     spans = [slice(position + shared, size)] * bool(state["full"]) + [slice(0, position)]
     length = sum(len(range(size)[span]) for span in spans)
-    if not length:
-        raise InputError(source, "the replay buffer is empty", "Save it after the agent has taken steps")
+    _check_filled(length, source)
 
     def column(stored: Any) -> Any:
         if isinstance(stored, dict):
@@ -65,6 +69,36 @@ def _unrolled(state: dict[str, Any], spaces: Spaces, source: str, options: LogOp
         # The ring has overwritten the start of each environment's oldest episode.
         ends = arrays["dones"].reshape(-1, length)
         arrays["headless"] = (ends.cumsum(1) - ends).ravel() == 0
+    return arrays
+
+
+def _ring_of_episodes(state: dict[str, Any], source: str) -> dict[str, Any]:
+    """HER's buffer before Stable-Baselines3 1.8, whose arrays are [episodes, steps, ...]."""
+    if not state["online_sampling"]:
+        cause = "HER filled it with online_sampling off, so real steps are mixed with relabelled ones"
+        raise InputError(source, cause, "Record a log with torch-ope collect")
+    lengths, position = inert_pickle.numbers(state["episode_lengths"]).copy(), int(state["pos"])
+    # The episode under way overwrites the oldest.
+    under_way = int(state["current_idx"])
+    lengths[position] = under_way or lengths[position]
+    order = np.roll(np.arange(len(lengths)), -position - bool(under_way))
+    _check_filled(lengths.sum(), source)
+    stored = {name: inert_pickle.numbers(ring) for name, ring in state["_buffer"].items()}
+    places, steps = np.nonzero(np.arange(stored["done"].shape[1]) < lengths[order, None])
+    rows = {name: ring[order[places], steps] for name, ring in stored.items()}
+    rows["next_observation"], keys = rows["next_obs"], ("observation", "achieved_goal", "desired_goal")
+    return {
+        "observations": {key: rows[key][:, 0] for key in keys},
+        "next_observations": {key: rows[f"next_{key}"][:, 0] for key in keys},
+        "actions": rows["action"],
+        "rewards": rows["reward"],
+        "terminals": rows["done"],
+        "episode_starts": steps == 0,
+    }
+
+
+def _recording(state: dict[str, Any], spaces: Spaces, source: str, options: LogOptions) -> Recording:
+    arrays = (_ring_of_episodes if "_buffer" in state else _ring_of_rows)(state, source)
     notes, doubts = ["Stable-Baselines3 replay buffer"], []
     if isinstance(spaces.action, Box):
         arrays["actions"] = arrays["actions"].reshape(-1, *spaces.action.shape)
@@ -73,6 +107,7 @@ def _unrolled(state: dict[str, Any], spaces: Spaces, source: str, options: LogOp
             arrays["actions"] = unscaled(arrays["actions"], spaces.action)
             notes.append("actions were scaled from [-1, 1] back to their bounds")
         doubts += [_UNITS] * (scaled is None)
+    flagged = bool(state.get("handle_timeout_termination"))
     return Recording(
         arrays, tuple(notes), spaces, real_successors=True, trusted=flagged, doubts=tuple(doubts)
     )
@@ -88,7 +123,7 @@ def recognises(data: Any) -> bool:
 
 def read(data: Any, source: str, options: LogOptions) -> Recording:
     if not isinstance(data, Path):
-        return _unrolled(
+        return _recording(
             vars(data), Spaces.of(data.observation_space, data.action_space, source), source, options
         )
     Budget(data).take(data.stat().st_size)
@@ -100,4 +135,4 @@ def read(data: Any, source: str, options: LogOptions) -> Recording:
     observation, action = (
         inert_pickle.space(state[f"{key}_space"], data) for key in ("observation", "action")
     )
-    return _unrolled(state, Spaces.of(observation, action, data), source, options)
+    return _recording(state, Spaces.of(observation, action, data), source, options)
