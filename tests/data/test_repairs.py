@@ -84,6 +84,15 @@ def test_rows_lost_at_a_steady_beat_are_no_time_limit():
     assert (log.starts > 0).mean() < 0.05
 
 
+def test_breaks_that_all_lead_to_the_one_start_state_are_resets():
+    arrays = ladder(top=50)
+    lengths = np.random.default_rng(0).integers(20, 45, 120)
+    log = clean(arrays)
+    cut = np.arange(len(log)) - log.first_rows[log.episodes] < lengths[log.episodes]
+    found = load_log(rows_of(arrays, cut, "timeouts"))
+    assert len(found.starts) == 120 and not found.doubts
+
+
 def test_breaks_that_nothing_explains_are_asked_about():
     arrays = drift()
     lengths = np.random.default_rng(0).integers(5, 40, 60)

@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from torch_ope.errors import InputError
@@ -34,9 +35,10 @@ CATEGORIES = "categories"
 _VECTORS = ("observations", "next_observations", "actions", "policy_actions", "policy_probabilities")
 
 
-def _plain(name: object) -> str:
+@lru_cache(2**14)
+def _plain(name: str) -> str:
     """Without case, and with one underscore for each run of spaces and punctuation."""
-    return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
 def _usual(names: list[str], role: str) -> list[str]:

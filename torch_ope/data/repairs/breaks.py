@@ -48,9 +48,9 @@ def with_resets(log: Transitions, limit: int | None, reading: str) -> tuple[Tran
         return log, []
     resets = _at_time_limit(log, rows, limit) | (reading == "resets")
     starts = np.concatenate([[0], np.flatnonzero(log.ends[:-1]) + 1, rows[resets] + 1])
-    if len(starts) >= _ENOUGH_STARTS:
-        resets |= _into_start_states(log, rows, starts)
-    elif (unclear := rows[~resets]).size > len(starts) and not log.truncated[:-1].any():
+    resets |= _into_start_states(log, rows, starts)
+    unclear = rows[~resets]
+    if len(starts) < min(_ENOUGH_STARTS, len(unclear)) and not log.truncated[:-1].any():
         cause = f"{len(unclear):,} rows, such as row {unclear[0] + 1}, do not follow from the row before"
         remedy = (
             "Pass --breaks resets if episodes begin there, --breaks lost if rows are missing, or --starts"

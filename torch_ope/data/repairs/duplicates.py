@@ -16,8 +16,9 @@ _FEWEST_ROWS, _FEWEST_EPISODES = 100, 10
 
 def without_repeated_rows(log: Transitions, shifted: bool) -> Transitions:
     """Drop each row that only repeats the one before. If `shifted`, the successors are the next rows."""
-    alike = same_rows(log.actions[:-1], log.actions[1:]) & (log.rewards[:-1] == log.rewards[1:])
-    rows = np.flatnonzero(alike & (log.ends[:-1] == log.ends[1:]) & (shifted | log.breaks | log.ends[:-1]))
+    alike = (log.rewards[:-1] == log.rewards[1:]) & (log.ends[:-1] == log.ends[1:])
+    rows = np.flatnonzero(alike & (shifted | log.breaks | log.ends[:-1]))
+    rows = rows[same_rows(log.actions[rows], log.actions[rows + 1])]
     columns = (log.observations,) if shifted else (log.observations, log.next_observations)
     rows = rows[fingerprints(rows, *columns) == fingerprints(rows + 1, *columns)]
     inner, last = rows[~log.ends[rows]], rows[log.ends[rows]]
@@ -55,13 +56,13 @@ def _repeated_runs(keys: Array) -> Array:
 def _copies(log: Transitions) -> Array:
     """Whether each episode repeats an earlier one, in a way that chance would not."""
     firsts, rows = log.first_rows, np.arange(len(log))
+    openings = fingerprints(firsts, log.observations, log.actions)
+    if not _earlier(openings).any():
+        return np.zeros(len(firsts), bool)
     lasts = np.append(firsts[1:], len(log)) - 1
     steps = fingerprints(rows, log.actions, log.rewards, rows - firsts[log.episodes])
-    keys = np.add.reduceat(steps, firsts)
-    if not _earlier(keys).any():
-        return np.zeros(len(keys), bool)
     outcomes = fingerprints(lasts, log.rewards, log.next_observations)
-    keys = mixed(mixed(keys + outcomes) + fingerprints(firsts, log.observations))
+    keys = mixed(mixed(np.add.reduceat(steps, firsts) + outcomes) + openings)
     _, originals, kinds, counts = np.unique_all(keys)
     earlier, several_steps = _earlier(keys), len(log) > 1.1 * len(firsts)
     if several_steps and len(np.unique(outcomes)) >= max(0.9 * len(counts), _FEWEST_EPISODES):
