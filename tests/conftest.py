@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import settings
 
 import torch_ope
@@ -19,6 +20,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def on_the_cpu(request):
+    """Tests assume the CPU, also in the processes that they start. Only test_cuda.py sees a GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name != "test_cuda.py":
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
 @pytest.fixture(scope="session")
 def checkpoint():
     return RUN / "rl_model_8192_steps.zip"
@@ -27,7 +38,7 @@ def checkpoint():
 @pytest.fixture(scope="session")
 def cartpole_log(tmp_path_factory):
     path = tmp_path_factory.mktemp("logs") / "cartpole.npz"
-    torch_ope.collect(ENV, RUN, 12_000, stochastic=True, out=path)
+    torch_ope.collect(ENV, RUN, 12_000, stochastic=True, out=path, device="cpu")
     return path
 
 

@@ -50,10 +50,14 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 def _whole_float32() -> Iterator[None]:
     """torch has an older setting for all devices and a newer one for each. It objects if they disagree."""
     backends = [cast(Any, device).matmul for device in (torch.backends.cuda, torch.backends.mkldnn)]
+    # cuDNN has TF32 on by default.
+    backends += [cast(Any, torch.backends.cudnn).conv, cast(Any, torch.backends.cudnn).rnn]
     own, shared = [backend.fp32_precision for backend in backends], "highest"
     with suppress(RuntimeError):
         shared = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
+    for backend in backends:
+        backend.fp32_precision = "ieee"
     try:
         yield
     finally:

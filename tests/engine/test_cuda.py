@@ -81,7 +81,9 @@ def test_training_on_the_gpu_repeats_and_serves_the_cpu(objective, brief_trainin
     first, second = (
         torch_ope.train(log, policy, gamma=0.9, objective=objective, out=out) for out in (None, tmp_path)
     )
-    torch.testing.assert_close(first.weights, second.weights, rtol=0, atol=0)
+    torch.testing.assert_close(
+        (first.weights, first.model.weights), (second.weights, second.model.weights), rtol=0, atol=0
+    )
     for device in ("cuda", "cpu"):
         (result,) = torch_ope.evaluate(log, policy, features=tmp_path, gamma=0.9, device=device)
         assert result.value == pytest.approx(linear_system_value(0.5, 0.25, 0.9), rel=0.1)

@@ -1,7 +1,7 @@
 """A policy together with the way it is run: deterministic or sampled, with or without added noise."""
 
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 import torch
@@ -159,7 +159,9 @@ class Target:
         if actions[0].numel() != torch.Size(shape).numel() or not actions.is_floating_point():
             raise self._misfit(actions[0], space)
         actions = actions.to(given.device, torch.float32).reshape(-1, *shape).expand(count, *shape)
-        low, high = (torch.as_tensor(bound).to(actions) for bound in (space.low, space.high))
+        low, high = _bounds(
+            space.low.astype("f4").tobytes(), space.high.astype("f4").tobytes(), space.shape, actions.device
+        )
         if self._needs_rescaling(space):
             actions = low + (actions + 1) / 2 * (high - low)
         actions = actions.clamp(low, high)
@@ -192,6 +194,13 @@ class Target:
     def sample(self, observations: Observations, space: Space) -> Tensor:
         """One action for each observation, as an environment takes it."""
         return drawn(self.choice(observations, space, 1), space)
+
+
+@lru_cache(16)
+@torch.inference_mode(False)
+def _bounds(low: bytes, high: bytes, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """A space's float32 bounds, kept on the device so that no step copies them there."""
+    return torch.frombuffer(bytearray(low + high), dtype=torch.float32).view(2, *shape).to(device)
 
 
 def drawn(choice: Tensor, space: Space) -> Tensor:
