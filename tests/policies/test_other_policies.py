@@ -64,13 +64,10 @@ def test_cleanrls_continuous_ppo_needs_its_statistics(tmp_path):
 
 def test_what_cannot_be_rebuilt_is_named(tmp_path):
     (tmp_path / "jax.cleanrl_model").write_bytes(b"\x81\xa6params\x80")
-    torch.save(nn.LSTM(2, 2).state_dict(), tmp_path / "lstm.cleanrl_model")
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "other.cleanrl_model")
     for entry, message in (
         (WRITTEN / "crr.d3", "algorithm crr.*table"),
         (tmp_path / "jax.cleanrl_model", "JAX"),
-        (tmp_path / "lstm.cleanrl_model", "recurrent"),
-        (nn.Sequential(nn.GRU(2, 2)), "recurrent"),
         (tmp_path / "other.cleanrl_model", "--factory"),
         ({"path": WRITTEN / "dqn.d3", "frame_stack": 2}, "frame_stack applies"),
     ):

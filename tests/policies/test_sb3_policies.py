@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import Touch, edit_zip
-from sb3_contrib import ARS, QRDQN, TQC, TRPO, RecurrentPPO
+from sb3_contrib import ARS, QRDQN, TQC, TRPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -174,7 +174,6 @@ def test_unsupported_agents_are_refused_by_name(tmp_path):
             return inputs.sin()
 
     for reason, model in {
-        "recurrent": RecurrentPPO("MlpLstmPolicy", DISCRETE),
         "extractor.*Halve": PPO("MlpPolicy", DISCRETE, policy_kwargs={"features_extractor_class": Halve}),
         "activation.*Sine": PPO("MlpPolicy", DISCRETE, policy_kwargs={"activation_fn": Sine}),
     }.items():

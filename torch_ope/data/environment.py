@@ -26,6 +26,7 @@ class _Episode:
     number: int
     observations: list[Array]
     steps: list[tuple[Any, ...]] = field(default_factory=list)
+    kept: dict[str, Any] = field(default_factory=dict)
 
     def add(self, action: Array, observation: Any, reward: Any, terminated: Any, truncated: Any) -> bool:
         """Whether that step ends it. The observation is copied, since some environments reuse one buffer."""
@@ -41,9 +42,12 @@ class _Episode:
 
 
 class Actor(NamedTuple):
-    """`act` maps a batch of observations, each with its `history`, to a batch of actions."""
+    """`act` maps a batch of observations, each with its `history`, to a batch of actions.
 
-    act: Callable[[Array], Array]
+    It also gets a dict for each row's episode, in which to keep what it remembers.
+    """
+
+    act: Callable[[Array, list[dict[str, Any]]], Array]
     history: FrameHistory
 
     def __call__(self, episodes: list[_Episode]) -> Array:
@@ -51,7 +55,8 @@ class Actor(NamedTuple):
             return np.stack([each.observations[-1 - lag] for each, lag in zip(episodes, lags, strict=True)])
 
         steps = np.array([len(episode.steps) for episode in episodes])
-        return self.act(self.history.observations(frame, steps) if self.history else frame(0 * steps))
+        seen = self.history.observations(frame, steps) if self.history else frame(0 * steps)
+        return self.act(seen, [episode.kept for episode in episodes])
 
 
 class Environment:

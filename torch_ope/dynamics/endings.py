@@ -10,7 +10,7 @@ from torch_ope.data.transitions import Transitions
 from torch_ope.dynamics.limits import outside, unlimited
 from torch_ope.errors import InputError
 from torch_ope.modules import Frozen
-from torch_ope.observations import NOW, Observations, flat, parts, thinned, to_tensors
+from torch_ope.observations import Observations, current, flat, parts, thinned, to_tensors
 
 _CHECKED_ROWS = 2**16
 # Rounding, or a rule that looks at more than the observation, may disagree with the log this often.
@@ -50,7 +50,7 @@ class EndingRule:
 
 
 def _now(observations: Observations) -> Tensor:
-    return flat(observations.get(NOW, observations) if isinstance(observations, dict) else observations)
+    return flat(current(observations))
 
 
 def _beyond(bounds: Mapping[int, Any], like: Tensor) -> Callable[[Observations], Tensor]:

@@ -23,6 +23,7 @@ from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.traces import accumulate_
 from torch_ope.modules import seeded
 from torch_ope.observations import flat, to_tensors
+from torch_ope.policies.memory import Carrier
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Space
 from torch_ope.tuning import Tuning
@@ -79,11 +80,12 @@ class Simulator:
         space: Space,
         span: Horizon,
         rule: EndingRule | None,
+        carrier: Carrier | None,
         tuning: Tuning,
         seed: int,
     ) -> None:
         self.model, self._log, self._space, self.span, self._rule = model, log, space, span, rule
-        self._tuning, self._seed, self._device = tuning, seed, model.walls.device
+        self._carrier, self._tuning, self._seed, self._device = carrier, tuning, seed, model.walls.device
         can_end, mean = bool(rule or log.terminated.any()), float(log.rewards.mean())
         self.floor = floor_reward(log, span, can_end, tuning.floor_quantile)
         # What a step stands to lose where the model is wrong. An ending, which pays 0, may be a gain.
@@ -95,8 +97,11 @@ class Simulator:
         self._region = torch.stack([low - margin, high + margin])
 
     def step(self, states: Tensor, actions: Tensor, shocks: Tensor | None = None) -> Outcome:
-        """The model's step, with the user's rule for endings if there is one."""
+        """The model's step, with any frame history and memory made exact, and any rule for endings."""
         outcome = self.model.step(states, actions, shocks, self._tuning.disagreement_noise)
+        if self._carrier is not None:
+            now, following = map(self.model.observations, (states, outcome.states))
+            outcome = outcome._replace(states=flat(self._carrier(now, actions, following)))
         if self._rule is None:
             return outcome
         live = ~self._rule(self.model.observations(outcome.states))

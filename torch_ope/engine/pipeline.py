@@ -26,6 +26,7 @@ from torch_ope.features.representation import Representation, name_of
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.repair import Quantity
 from torch_ope.options.jobs import EvaluateOptions
+from torch_ope.policies.memory import Carrier
 from torch_ope.policies.target import Target
 from torch_ope.progress import Advance, Stage
 from torch_ope.results import LogSummary, PolicyResult, Results, Truth
@@ -110,15 +111,18 @@ class Pipeline:
         """The estimates of those of `targets` that are `wanted`. The others may lend their networks."""
         if not wanted:
             return
-        bases, simulator = self._bases(features, targets), self._simulator(features)
+        bases, simulator = self._bases(features, targets), self._simulator(features, targets)
         yield from estimate(wanted, bases, simulator, self._neighbours, self.quantity, self.options, advance)
 
-    def _simulator(self, features: Representation) -> Simulator | None:
+    def _simulator(self, features: Representation, targets: list[Target]) -> Simulator | None:
         options, span = self.options, self.quantity.span
         if features.model is None or not len(self._neighbours.validation):
             return None
         model = features.model.network(self.spaces, self.device)
-        return Simulator(model, self.log, self.spaces.action, span, self._rule, options.tuning, options.seed)
+        carrier = Carrier.of(self.spaces, targets)
+        return Simulator(
+            model, self.log, self.spaces.action, span, self._rule, carrier, options.tuning, options.seed
+        )
 
     def truth(self, target: Target) -> Truth | None:
         options, span = self.options, self.quantity.span

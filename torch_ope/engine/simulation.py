@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,8 @@ from torch_ope.linear.horizon import Horizon
 from torch_ope.modules import seeded
 from torch_ope.observations import each, to_tensors
 from torch_ope.policies.agreement import declared_spaces
-from torch_ope.policies.target import Target
+from torch_ope.policies.memory import Runner
+from torch_ope.policies.target import Target, drawn
 from torch_ope.results import Truth
 from torch_ope.spaces import Joint, raw
 
@@ -28,8 +30,11 @@ def _as_in_a_log(part: torch.Tensor) -> torch.Tensor:
 def _actor(target: Target, environment: Environment, device: torch.device) -> Actor:
     space = environment.spaces.action
 
-    def act(observations: np.ndarray) -> np.ndarray:
-        actions = target.sample(each(_as_in_a_log, to_tensors(observations, device)), space)
+    runner = Runner.of(target)
+
+    def act(observations: np.ndarray, kept: list[dict[str, Any]]) -> np.ndarray:
+        seen = each(_as_in_a_log, to_tensors(observations, device))
+        actions = drawn(target.choice(seen, space, 1, runner and runner.in_episodes(seen, kept)), space)
         actions = space.decode(actions) if isinstance(space, Joint) else actions
         return actions.cpu().numpy().astype(raw(space).dtype, copy=False)
 

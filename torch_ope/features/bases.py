@@ -23,8 +23,9 @@ from torch_ope.features.representation import Part, Representation
 from torch_ope.limits import MOST_FEATURES
 from torch_ope.modules import Frozen, seeded
 from torch_ope.observations import Observations, each, to_tensors
+from torch_ope.policies.memory import LAST_ACTION
 from torch_ope.policies.target import Target
-from torch_ope.spaces import Joint, Spaces
+from torch_ope.spaces import Joint, Spaces, subspaces
 
 _SAMPLE_ROWS = 8192
 # The leading components kept of an agent's layer. More cost time and did not lower the error.
@@ -118,6 +119,10 @@ class Bases:
             network = self._trained[part.network]
             return _Source(partial(_without_indicators, network), self._name, True, MOST_FEATURES)
         if part.kind == "own":
+            alone = all(other.kind == "own" for other in self._features.parts)
+            if LAST_ACTION in subspaces(self.spaces.observation) and alone:
+                cause = "they see the observation alone, but a recurrent policy also acts on its memory"
+                raise InputError(self._name, cause, "Use --features learned, alone or joined with them")
             frozen, joint = Frozen(part.network, self._name), sees_actions(part.network)
             if joint and isinstance(space := self.spaces.action, Joint):
                 return _Source(partial(_in_raw_actions, frozen, space), self._name, joint, None)

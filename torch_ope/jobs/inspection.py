@@ -30,6 +30,7 @@ from torch_ope.policies.formats.registry import format_of
 from torch_ope.policies.formats.sb3.policy import SB3Policy
 from torch_ope.policies.loading import load_policies
 from torch_ope.policies.normalizers import normalizers
+from torch_ope.policies.recurrent import Recurrent
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Spaces, describe
 
@@ -101,6 +102,8 @@ def _policy_lines(target: Target) -> Lines:
         yield "inferred", f"it sees a stack of {policy.wrappers.frames} frames"
     if isinstance(policy, SB3Policy) and policy.wrappers.time_limit is not None:
         yield "inferred", f"it sees the time left of {policy.wrappers.time_limit:,} steps"
+    if isinstance(policy, Recurrent):
+        yield "inferred", "it is recurrent, so each logged episode is replayed through it"
     yield from (("inferred", note) for note in target.notes)
 
 

@@ -16,8 +16,11 @@ from torch_ope.options.jobs import EvaluateOptions, TrainOptions
 from torch_ope.options.signatures import takes
 from torch_ope.options.validation import check_number
 from torch_ope.policies.loading import load_policies
+from torch_ope.policies.memory import memory_groups
+from torch_ope.policies.target import Target
 from torch_ope.report.progress import progress_bars
 from torch_ope.results import Results
+from torch_ope.uncertainty.assessment import Estimate
 
 
 def _check_features_file(path: Path, overwrite: bool) -> None:
@@ -50,15 +53,19 @@ def evaluate(given: EvaluateArguments) -> Results:
         from torch_ope.report.folder import check_results_folder, save_results
 
         check_results_folder(inputs.folder, given.overwrite)
-    job, folder = inputs.job(inputs.load(given.policies)), inputs.folder
-    [chosen], pipeline = job.resolve(given.features), job.pipeline(settings)
-    if chosen.needs_training:
-        job.check(chosen, pipeline)
-    with progress_bars(given.progress) as stage, seeded(settings.seed, job.device):
-        # A folder of its own, so that a network which `train` left in `out` is never replaced.
-        chosen = job.trained(chosen, stage, folder and folder / "learned")
-        estimates = pipeline.estimates(job.targets, chosen, stage, folder and folder / "cache")
-    results = pipeline.results(estimates, chosen)
+    targets, folder = inputs.load(given.policies), inputs.folder
+    estimates: dict[Target, Estimate] = {}
+    for group in memory_groups(targets):
+        job = inputs.job(group)
+        [chosen], pipeline = job.resolve(given.features), job.pipeline(settings)
+        if chosen.needs_training:
+            job.check(chosen, pipeline)
+        with progress_bars(given.progress) as stage, seeded(settings.seed, job.device):
+            # A folder of its own, so that a network which `train` left in `out` is never replaced.
+            chosen = job.trained(chosen, stage, folder and folder / "learned")
+            found = pipeline.estimates(job.targets, chosen, stage, folder and folder / "cache")
+        estimates |= dict(zip(group, found, strict=True))
+    results = pipeline.results([estimates[target] for target in targets], chosen)
     if folder is not None:
         save_results(results, folder, overwrite=given.overwrite)
     return results

@@ -60,7 +60,7 @@ class Series:
         [features] = job.resolve(self._setting)
         folder, trained_for = (
             self.inputs.folder,
-            (self.context, features.name, job.spaces.to_json(), generation),
+            (self.context, features.name, job.log.digest, generation),
         )
         kept = kept_networks(folder and folder / "cache" / "networks", trained_for)
         return job.pipeline(self._options), job.trained(features, stage, folder and folder / "learned", kept)
@@ -69,7 +69,9 @@ class Series:
     def estimates(self, targets: list[Target], done: int, stage: Stage) -> list[Estimate]:
         """The estimates of `targets`, which come after `done` other policies."""
         job, generation = self.inputs.job(targets), (done + len(targets)).bit_length()
-        if self._ready and self._ready[0].spaces.difference(job.spaces):
+        # The log's states hold whatever these policies remember.
+        targets = job.targets
+        if self._ready and self._ready[0].log.digest != job.log.digest:
             self._ready, self._earlier = None, []
         # A live network is the same object at every step, and has only its latest weights.
         known = list({id(target.policy): target for target in [*self._earlier, *targets]}.values())

@@ -15,7 +15,9 @@ from torch_ope.observations import to_tensors
 from torch_ope.options.jobs import TrainOptions
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.formats.action_table import ActionTable
+from torch_ope.policies.memory import HISTORY, with_memories
 from torch_ope.policies.mistakes import check_raw, in_action_units, with_known_units
+from torch_ope.policies.recurrent import Recurrent
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Joint, ObservationSpace, Spaces, box, is_turned, subspaces
 
@@ -85,8 +87,11 @@ def conform(
         targets = [with_known_units(target, log, spaces.action, device) for target in targets]
     if not collected:
         check_raw(log, spaces, owner, targets, options)
-    if history := FrameHistory.of_all(target.history for target in targets):
+    recurrent = any(isinstance(target.policy, Recurrent) for target in targets)
+    if history := FrameHistory.of_all([*(target.history for target in targets), *[HISTORY] * recurrent]):
         log, spaces = history.added(log, spaces)
+    if recurrent:
+        log, spaces, targets = with_memories(log, spaces, targets, device)
     for target in targets:
         # A policy that does not fit should fail now, and not after the others' work.
         target.sample(to_tensors(log.observations[:3], device), spaces.action)

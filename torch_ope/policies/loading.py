@@ -18,8 +18,8 @@ from torch_ope.policies.agent import Agent
 from torch_ope.policies.formats.base import Loaded
 from torch_ope.policies.formats.file_names import named_step, numbered_step
 from torch_ope.policies.formats.registry import from_file, from_object
-from torch_ope.policies.formats.weights import refuse_recurrent
 from torch_ope.policies.protocol import Policy
+from torch_ope.policies.recurrent import with_its_state
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Spaces
 
@@ -109,8 +109,6 @@ def _target(loaded: Loaded, spec: PolicySpec, name: str, run: str, path: Path | 
     """Attach the options to the policy. Unless the user named it, its name shows how it acts."""
     policy, notes = loaded.policy, loaded.notes
     stochastic, epsilon = bool(spec.stochastic), spec.epsilon or 0.0
-    if isinstance(policy, nn.Module):
-        refuse_recurrent(policy.state_dict(), path or name)
     if stochastic and isinstance(policy, Agent):
         # As in their libraries, a Q-network explores at any saved rate, and a deterministic actor never.
         stochastic, epsilon = policy.is_distribution, epsilon + (1 - epsilon) * policy.exploration_rate
@@ -123,7 +121,7 @@ def _target(loaded: Loaded, spec: PolicySpec, name: str, run: str, path: Path | 
         spaces = Spaces.of(policy.observation_space, policy.action_space, path or name, env and str(env))
     named, numbered = (named_step(path), numbered_step(path)) if path else (None, None)
     return Target(
-        policy,
+        with_its_state(policy, path or name),
         name=name + manner if spec.name is None else str(spec.name),
         run=run + manner,
         step=next((step for step in (spec.step, named, loaded.step, numbered) if step is not None), None),

@@ -16,6 +16,8 @@ class Policy(Protocol):
     - scores [N, A] for discrete actions (Q-values, logits or probabilities), of which the highest is taken;
     - a `Distribution` over actions, whose mode is taken unless the policy is marked `stochastic`.
 
+    A recurrent one takes `(observations, state)`, and returns one of those with its next state.
+
     It may carry `observation_space` and `action_space` attributes, which are then checked against the log.
     """
 

@@ -14,7 +14,6 @@ from torch_ope.data.frame_history import FrameHistory
 from torch_ope.errors import InputError
 from torch_ope.modules import Frozen
 from torch_ope.observations import Observations, parts
-from torch_ope.policies.agent import Agent
 from torch_ope.policies.protocol import Policy
 from torch_ope.spaces import Space, Spaces, cases, describe, numbered, raw
 
@@ -80,7 +79,8 @@ class Target:
 
     @property
     def history(self) -> FrameHistory:
-        return self.policy.history if isinstance(self.policy, Agent) else FrameHistory()
+        history = getattr(self.policy, "history", None)
+        return history if isinstance(history, FrameHistory) else FrameHistory()
 
     @cached_property
     def _network(self) -> Frozen:

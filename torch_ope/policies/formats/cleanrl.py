@@ -13,7 +13,7 @@ from torch_ope.options.policies import PolicySpec
 from torch_ope.policies.formats import pytorch
 from torch_ope.policies.formats.base import Checkpoint, Format, Loaded
 from torch_ope.policies.formats.networks import Logits, Rebuilt, Squashed, layer
-from torch_ope.policies.formats.weights import checked, refuse_recurrent, safe_load, state_dicts
+from torch_ope.policies.formats.weights import checked, safe_load, state_dicts
 from torch_ope.policies.normalizers import Normalizer, load_normalizer
 from torch_ope.spaces import box
 
@@ -83,7 +83,6 @@ def _agent(path: Path, normalizer: nn.Module | None, normalizer_settled: bool) -
         file.seek(0)
         content = safe_load(file, path, "it", "Save the model again")
     weights = checked(next(state_dicts(content), {}), path)
-    refuse_recurrent(weights, path)
     names = set(weights)
     if names - {"atoms"} in (_names(*_Q), _names(*_ATARI_Q)):
         return _q_network(weights, normalizer)

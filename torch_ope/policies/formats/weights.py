@@ -1,7 +1,7 @@
 """Reading tensors from a checkpoint, without running its code or trusting its sizes."""
 
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import torch
@@ -57,14 +57,3 @@ def state_dicts(content: Any, depth: int = 0) -> Iterator[Mapping[str, Tensor]]:
     elif isinstance(content, Mapping | tuple | list) and depth < 2:
         for part in content.values() if isinstance(content, Mapping) else content:
             yield from state_dicts(part, depth + 1)
-
-
-def refuse_recurrent(names: Iterable[str], source: object) -> None:
-    """torch's recurrent layers are known by their weights' names, in any format."""
-    if any(str(name).rpartition(".")[2].startswith("weight_hh") for name in names):
-        raise recurrent(source)
-
-
-def recurrent(source: object) -> InputError:
-    cause = "its policy is recurrent, so it acts on a memory of the episode that a transition does not hold"
-    return InputError(source, cause, "Evaluate a policy of the observation alone, or of a stack of them")

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from torch_ope.errors import InputError
 from torch_ope.policies.formats.sb3.archive import Archive, class_path
-from torch_ope.policies.formats.weights import recurrent
 from torch_ope.spaces import Spaces, subspaces
 
 # The policy class in each of the libraries' modules.
@@ -23,6 +22,7 @@ _CLASSES = {
     "stable_baselines3.td3.policies": "TD3Policy",
     "sb3_contrib.qrdqn.policies": "QRDQNPolicy",
     "sb3_contrib.tqc.policies": "TQCPolicy",
+    "sb3_contrib.common.recurrent.policies": "RecurrentActorCriticPolicy",
     "sb3_contrib.ars.policies": "ARSPolicy",
 }
 _LAYERS = "stable_baselines3.common.torch_layers"
@@ -77,8 +77,6 @@ def build(archive: Archive) -> nn.Module:
     source, weights = archive.source, _with_todays_names(archive.weights)
     check_spaces(archive.observation_space, archive.action_space, source)
     if archive.family not in _CLASSES:
-        if "recurrent" in archive.family:
-            raise recurrent(source)
         cause = f"its policy class is from {archive.family}, which is not supported"
         raise InputError(source, cause, "Load it yourself, and pass the model to torch_ope.evaluate")
     try:
@@ -122,12 +120,14 @@ def _plausible(kwargs: dict[str, Any], archive: Archive) -> bool:
     layout = kwargs.get("net_arch") or []
     stacks = list(layout.values()) if isinstance(layout, dict) else [layout]
     # A custom extractor may make the observation as small as it likes, and an image's always does.
-    spaces = [] if "features_extractor_class" in kwargs else [archive.observation_space]
+    recurrent = "lstm_actor.weight_hh_l0" in archive.weights
+    spaces = [] if "features_extractor_class" in kwargs or recurrent else [archive.observation_space]
     inputs = max((flatdim(space) for space in spaces), default=1)
     outputs = flatdim(archive.action_space) * kwargs.get("n_quantiles", 1)
     sizes = [sum(a * b for a, b in pairwise([inputs, *widths])) for widths in stacks]
     extractor = {} if archive.classes else kwargs.get("features_extractor_kwargs") or {}
     sizes += [outputs, *(size for size in extractor.values() if isinstance(size, int))]
+    sizes += [kwargs.get("lstm_hidden_size", 0) ** 2 * kwargs.get("n_lstm_layers", 1)]
     return max(sizes) <= stored and kwargs.get("n_critics", 1) <= len(archive.weights)
 
 

@@ -12,7 +12,7 @@ from torch_ope.policies.formats.base import Checkpoint, Format, Loaded
 from torch_ope.policies.formats.sb3.archive import Archive
 from torch_ope.policies.formats.sb3.build import build, check_spaces
 from torch_ope.policies.formats.sb3.normalizer_search import LastStep, find_normalizer
-from torch_ope.policies.formats.sb3.policy import SB3Policy
+from torch_ope.policies.formats.sb3.policy import RecurrentSB3Policy, SB3Policy
 from torch_ope.policies.formats.sb3.rl_zoo import ZooRun, find_zoo_run
 from torch_ope.policies.formats.sb3.wrappers import Wrappers
 from torch_ope.policies.normalizers import from_state, load_normalizer
@@ -21,6 +21,10 @@ from torch_ope.policies.normalizers import from_state, load_normalizer
 def _wrappers(spec: PolicySpec, zoo: ZooRun | None) -> Wrappers:
     frames, time_limit = (zoo.frames, zoo.time_limit) if zoo else (1, None)
     return Wrappers(spec.frame_stack or frames, spec.time_feature or time_limit, spec.stack_axis)
+
+
+def _kind(agent: Any) -> type[SB3Policy]:
+    return RecurrentSB3Policy if hasattr(agent, "lstm_actor") else SB3Policy
 
 
 def _from_zip(checkpoint: Checkpoint, spec: PolicySpec) -> Loaded:
@@ -33,7 +37,7 @@ def _from_zip(checkpoint: Checkpoint, spec: PolicySpec) -> Loaded:
     zoo, last = find_zoo_run(path, spec), archive.last_step
     agent, used = build(archive), last.used_vec_normalize(archive.observation_space)
     found = find_normalizer(path, last, used, zoo) if spec.normalizer is None else spec.normalizer_file
-    policy = SB3Policy(agent, load_normalizer(found), _wrappers(spec, zoo), str(path))
+    policy = _kind(agent)(agent, load_normalizer(found), _wrappers(spec, zoo), str(path))
     policy.exploration_rate = float(archive.data.get("exploration_rate", 0.0))
     if (used, found, zoo, spec.normalizer) == (None, None, None, None):
         policy.unproven = last
@@ -64,7 +68,7 @@ def _from_model(model: Any, spec: PolicySpec) -> Loaded:
     if used:
         cause = "it was trained with VecNormalize, but has no such environment now"
         raise InputError(name, cause, "Name the statistics with normalizer=FILE")
-    policy = SB3Policy(copy_of(agent).cpu(), statistics, _wrappers(spec, None), name)
+    policy = _kind(agent)(copy_of(agent).cpu(), statistics, _wrappers(spec, None), name)
     policy.exploration_rate = float(getattr(model, "exploration_rate", 0.0))
     policy.unproven = last if used is None else None
     return Loaded(policy, getattr(model, "num_timesteps", None))

@@ -10,13 +10,14 @@ from torch.distributions import Bernoulli, Categorical, Distribution, Normal
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
 from torch_ope.linear.kernels import fuse_
-from torch_ope.observations import Observations
+from torch_ope.observations import Observations, leaves
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.formats.networks import to_bounds
 from torch_ope.policies.formats.sb3.log_checks import check_stack_axis, check_unnormalised
 from torch_ope.policies.formats.sb3.normalizer_search import LastStep
 from torch_ope.policies.formats.sb3.wrappers import Wrappers
 from torch_ope.policies.normalizers import Statistics, normalizers
+from torch_ope.policies.recurrent import Recurrent
 from torch_ope.spaces import cases, describe, subspaces, upright
 
 _HEADS = ("value_net", "q_net", "quantile_net", "critic.qf0", "action_net")
@@ -142,3 +143,23 @@ class SB3Policy(Agent):
         if hasattr(self.agent, "critic") and not isinstance(self.action_space, Discrete):
             scaled = (actions.flatten(1).float() - self.middle) / self.half_range
             self.agent.critic(self._inputs(observations), scaled)
+
+
+class RecurrentSB3Policy(Recurrent, SB3Policy):
+    """A RecurrentPPO agent. Its memory is its actor's LSTM state: each layer's h, and then each one's c."""
+
+    def state_critic(self, observations: Observations) -> None:
+        """Its critic is never run, since that has a memory of its own."""
+
+    def first_memory(self, observations: Any) -> Tensor:
+        lstm, given = self.agent.lstm_actor, next(iter(leaves(observations).values()))
+        return torch.zeros(len(given), 2 * lstm.num_layers * lstm.hidden_size, device=given.device)
+
+    def step(self, observations: Any, memory: Tensor) -> tuple[Any, Tensor]:
+        from stable_baselines3.common.preprocessing import preprocess_obs
+
+        agent, lstm = self.agent, self.agent.lstm_actor
+        inputs = preprocess_obs(self._inputs(observations), agent.observation_space, agent.normalize_images)
+        state = memory.unflatten(1, (2, lstm.num_layers, -1)).permute(1, 2, 0, 3).contiguous()
+        hidden, following = lstm(agent.pi_features_extractor(inputs)[None], tuple(state))
+        return self._distribution(hidden[0]), torch.stack(following).permute(2, 0, 1, 3).flatten(1)
