@@ -1,96 +1,64 @@
-"""The suite's error with one part of the default taken out or changed."""
+"""A group of tasks' figures with one part of the default changed, and what each verdict rule catches."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
+import re
+from dataclasses import replace
 from itertools import product
 from typing import Any
-from unittest import mock
 
-import numpy as np
-from metrics import score, show
-from suite import SUITE, Task
-from tasks import DISCOUNTED, Places, begin, parser_for, remembered
-from trials import keyed, network
+from accuracy import GROUPS, MEANS, POOLED, TASKS, measure, summary
+from metrics import are_covered, show
+from tasks import begin, parser_for
 
-import torch_ope
-from torch_ope import LearnedFeatures
 from torch_ope.tuning import EFFORTS
+from torch_ope.uncertainty.verdict import RULES
 
-
-@dataclass(frozen=True)
-class Variant:
-    """Options for `train`, where the variant needs its own features; options for `evaluate`; and patches."""
-
-    train: dict[str, Any] | None = None
-    evaluate: dict[str, Any] = field(default_factory=dict)
-    patches: dict[str, Any] = field(default_factory=dict)
-
-    @contextmanager
-    def patched(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, value in self.patches.items():
-                stack.enter_context(mock.patch(f"torch_ope.{name}", value))
-            yield
-
-
-VARIANTS = {
-    "default": Variant(),
-    "fixed-ridge": Variant(evaluate={"ridge": 1e-2}),
-    "no-traces": Variant(patches={"linear.traces._LONGEST": 1}),
-    "no-occupancy-weights": Variant(patches={"rows.weighting._LARGEST_RATIO": 0.0}),
-    "unweighted": Variant(evaluate={"reweight": False}),
-    "no-dynamics-term": Variant({}, patches={"features.learning.objectives.Dynamics.weight": 0.0}),
-    "one-step-td": Variant({}, patches={"features.learning.objectives.SEGMENT": 1}),
-    "plain-adam": Variant({}, patches={"training.optimizer._WIDEST": 0}),
-    "bellman": Variant({"objective": "bellman"}),
-    "bcrl": Variant({"objective": "bcrl"}),
-    "td+bellman": Variant({"objective": "td+bellman"}),
-    "td+bcrl": Variant({"objective": "td+bcrl"}),
+VARIANTS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "no-model-error": {"model_error": 0.0},
+    "no-off-log-error": {"off_log_error": 0.0},
+    "no-alternative-fits": {"learned_sensitivity": 0.0},
+    "no-one-step-error": {"one_step_error": 0.0},
+    "no-margin": {"margin": 1e9},
+    "no-disagreement-noise": {"disagreement_noise": 0.0},
+    "whole-noise": {"noisy_error": 1e-9},
+    "no-traces": {"trace_steps": 1},
+    "no-occupancy-weights": {"largest_ratio": 0.0},
+    "one-member": {"members": 1},
+    "plain-adam": {"whiten": False},
 }
 
 
-def _features(name: str, task: Task, places: Places, seed: int, effort: str) -> LearnedFeatures:
-    """The variant's feature network, with the default's transition model unless the optimiser differs."""
-    train = partial(torch_ope.train, task.log(places, seed), task.policies(places), seed=seed, effort=effort)
-    default, variant = torch_ope.load_features(network(task, places, seed, effort, None)[0]), VARIANTS[name]
-    if variant.train is None:
-        return default
-    with variant.patched():
-        if name == "plain-adam":
-            return train()
-        with mock.patch.dict(EFFORTS, {effort: replace(EFFORTS[effort], model_rounds=1)}):
-            own = train(**variant.train)
-    model = {key: weight for key, weight in default.weights.items() if key.startswith("model.")}
-    return replace(own, weights=own.weights | model)
-
-
-def _errors(name: str, task: Task, places: Places, seed: int, effort: str) -> list[float]:
-    """With imagined rows and without."""
-    options: dict[str, Any] = VARIANTS[name].evaluate | {"seed": seed, "effort": effort}
-    options["features"] = _features(name, task, places, seed, effort)
-    evaluate = partial(torch_ope.evaluate, task.log(places, seed), task.policies(places), **options)
-    with VARIANTS[name].patched():
-        estimates = [[policy.value for policy in evaluate(imagine=imagine)] for imagine in (True, False)]
-    return [score(values, task.truths(places, DISCOUNTED))["error"] for values in estimates]
+def _show_rules(trials: list[dict[str, Any]]) -> None:
+    """How many policies each rule flags, how many no other does, and how many of those miss the truth."""
+    judged = [pair for each in trials for pair in zip(each["reasons"], are_covered(each), strict=True)]
+    show("rule", ["flags", "alone", "missed"])
+    for name, rule in RULES.items():
+        words = max(re.split(r"\{[^}]*\}", rule.sentence), key=len)
+        flagged = [(reasons, covered) for reasons, covered in judged if any(words in r for r in reasons)]
+        alone = [covered for reasons, covered in flagged if len(reasons) == 1]
+        show(name, map(str, (len(flagged), len(alone), alone.count(False))))
 
 
 def main() -> None:
-    parser = parser_for(__doc__, list(SUITE))
+    parser = parser_for(__doc__, list(TASKS.values()))
+    parser.add_argument("--group", choices=GROUPS, default="suite")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--effort", choices=EFFORTS, default="default")
     arguments = parser.parse_args()
-    places, effort = begin(arguments), arguments.effort
-    tasks = [task for task in SUITE if task.name in (arguments.tasks or [task.name])]
+    places, usual = begin(arguments), EFFORTS[arguments.effort]
+    tasks = [TASKS[name] for name in arguments.tasks] if arguments.tasks else GROUPS[arguments.group]
 
-    show("variant", ["error", "log alone"])
-    for name in arguments.variants:
-        errors = []
-        for task, seed in product(tasks, arguments.seeds):
-            path = keyed(task, places, (VARIANTS[name], seed, effort), ".json")
-            errors.append(remembered(path, partial(_errors, name, task, places, seed, effort)))
-        show(name, np.mean(errors, 0))
+    def trials(variant: str) -> list[dict[str, Any]]:
+        effort = replace(usual, **VARIANTS[variant])
+        return [
+            measure(task, places, seed, False, effort=effort)
+            for task, seed in product(tasks, arguments.seeds)
+        ]
+
+    show("variant", MEANS + POOLED)
+    for variant in arguments.variants:
+        show(variant, summary(trials(variant)))
+    _show_rules(trials("default"))
 
 
 if __name__ == "__main__":

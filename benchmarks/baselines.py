@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from accuracy import GROUPS, TASKS
 from matplotlib.figure import Figure
 from metrics import errors, show
 from peers.d3rlpy_fqe import d3rlpy_fqe
 from peers.dynamics_model import model_rollouts
 from peers.tuned_fqe import tuned_fqe
-from suite import SUITE, Task
-from tasks import DISCOUNTED, Places, begin, parser_for, remembered
+from tasks import BaseTask, Places, begin, parser_for, remembered
 from trials import trial
 
 import torch_ope
@@ -23,35 +23,39 @@ from torch_ope import Transitions
 from torch_ope.policies.target import Target
 from torch_ope.tuning import EFFORTS
 
-Peer = Callable[[Transitions, list[Target]], dict[str, Any]]
+Peer = Callable[[Transitions, list[Target], float], dict[str, Any]]
 Row = tuple[np.ndarray, float]
 """Each policy's error, NaN where it was not estimated, and the seconds that all the policies would take."""
 
-# The slow peers value deterministic policies only: each task's first and third agent, or its third alone.
+# The slow peers value each task's first and fifth policy, or its fifth alone, which are deterministic.
 _SUBSETS = {"tuned-fqe": (0, 4), "d3rlpy": (4,)}
 
 
-def _timed(estimate: Callable[[Transitions, list[Target]], list[float]]) -> Peer:
-    def peer(log: Transitions, targets: list[Target]) -> dict[str, Any]:
+def _timed(estimate: Callable[[Transitions, list[Target], float], list[float]]) -> Peer:
+    def peer(log: Transitions, targets: list[Target], gamma: float) -> dict[str, Any]:
         began = time.perf_counter()
-        return {"values": estimate(log, targets), "seconds": time.perf_counter() - began}
+        return {"values": estimate(log, targets, gamma), "seconds": time.perf_counter() - began}
 
     return peer
 
 
-def _d3rlpy(python: Path, log: Transitions, targets: list[Target]) -> dict[str, Any]:
-    value, seconds = d3rlpy_fqe(log, targets[0], DISCOUNTED.gamma, python)
+def _d3rlpy(python: Path, log: Transitions, targets: list[Target], gamma: float) -> dict[str, Any]:
+    value, seconds = d3rlpy_fqe(log, targets[0], gamma, python)
     return {"values": [value], "seconds": seconds}
 
 
-def _peer_row(name: str, peer: Peer, task: Task, places: Places, seed: int) -> Row:
-    truths = task.truths(places, DISCOUNTED)
+def _peer_row(name: str, peer: Peer, task: BaseTask, places: Places, seed: int) -> Row:
+    truths = task.truths(places, task.discounted)
     groups = [[index] for index in _SUBSETS[name]] if name in _SUBSETS else [list(range(len(truths)))]
 
     def run(group: list[int]) -> dict[str, Any]:
         targets = torch_ope.load_policies(task.policies(places))
         torch.manual_seed(seed)
-        return peer(torch_ope.load_log(task.log(places, seed)), [targets[index] for index in group])
+        return peer(
+            torch_ope.load_log(task.log(places, seed)),
+            [targets[index] for index in group],
+            task.discounted.gamma,
+        )
 
     values, seconds = np.zeros(len(truths)), 0.0
     for group in groups:
@@ -62,9 +66,9 @@ def _peer_row(name: str, peer: Peer, task: Task, places: Places, seed: int) -> R
     return np.where(valued, errors(values.tolist(), truths), np.nan), seconds / valued.mean()
 
 
-def _our_row(effort: str, task: Task, places: Places, seed: int) -> Row:
-    found = trial(task, places, seed, DISCOUNTED, effort=effort)
-    return errors(found["value"], task.truths(places, DISCOUNTED)), found["seconds"]
+def _our_row(effort: str, task: BaseTask, places: Places, seed: int) -> Row:
+    found = trial(task, places, seed, task.discounted, effort=effort)
+    return errors(found["value"], task.truths(places, task.discounted)), found["seconds"]
 
 
 def _error(rows: list[Row], subset: tuple[int, ...] | None) -> float:
@@ -87,18 +91,20 @@ def _plot(points: dict[str, tuple[float, float]], path: Path) -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, list(SUITE))
-    parser.add_argument("--d3rlpy", type=Path, required=True, help="a Python interpreter that has d3rlpy")
+    parser = parser_for(__doc__, list(TASKS.values()))
+    parser.add_argument("--group", choices=GROUPS, default="suite")
+    parser.add_argument("--d3rlpy", type=Path, help="a Python interpreter that has d3rlpy")
     parser.add_argument("--plot", type=Path, help="a PNG file to write")
     arguments = parser.parse_args()
     places = begin(arguments)
-    tasks = [task for task in SUITE if task.name in (arguments.tasks or [task.name])]
-    cases, gamma = list(product(tasks, [places], arguments.seeds)), DISCOUNTED.gamma
+    tasks = [TASKS[name] for name in arguments.tasks] if arguments.tasks else GROUPS[arguments.group]
+    cases = list(product(tasks, [places], arguments.seeds))
     peers: dict[str, Peer] = {
-        "tuned-fqe": _timed(lambda log, targets: [tuned_fqe(log, targets[0], gamma)]),
-        "d3rlpy": partial(_d3rlpy, arguments.d3rlpy.absolute()),
-        "dynamics-model": _timed(partial(model_rollouts, gamma=gamma)),
+        "tuned-fqe": _timed(lambda log, targets, gamma: [tuned_fqe(log, targets[0], gamma)]),
+        "dynamics-model": _timed(model_rollouts),
     }
+    if arguments.d3rlpy:
+        peers["d3rlpy"] = partial(_d3rlpy, arguments.d3rlpy.absolute())
     rows = {effort: [_our_row(effort, *case) for case in cases] for effort in EFFORTS}
     rows |= {name: [_peer_row(name, peer, *case) for case in cases] for name, peer in peers.items()}
 

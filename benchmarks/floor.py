@@ -1,6 +1,6 @@
 """A whole frozen-feature evaluation of ten policies, beside its floor and beside d3rlpy's FQE.
 
-The floor is the job's necessary matrix products at the rate of a large float32 `torch.mm`.
+The floor is the job's necessary matrix products at the rate of torch's fastest large float32 product.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def cases(load: Workload, folder: Path, device: torch.device) -> dict[str, tuple
     lifted = actions * 65 if discrete else 65 + actions * (2 + min(64, 128 // actions))
     filled = 65 if discrete else lifted
     learned = torch_ope.train(
-        load.log(folder, 100_000), load.run(folder), stochastic=True, device=str(device)
+        load.log(folder, 100_000), load.run(folder), stochastic=True, imagine=False, device=str(device)
     )
     widths = EFFORTS["default"].widths
     dim, runs = widths[-1] + (actions if discrete else 1), actions if discrete else 1 + 2 * POLICIES
@@ -94,9 +94,9 @@ def main() -> None:
             for kind, (features, work) in cases(load, folder, device).items():
                 job = partial(torch_ope.evaluate, log, run, stochastic=True, device=str(device))
                 # The rate is taken again before and after each job, since a shared host's drifts.
-                before = gemm_rates(device)[0]
+                before = max(gemm_rates(device))
                 [seconds] = best_seconds([partial(job, features=features)], 25)
-                floor = work * arguments.rows / max(before, gemm_rates(device)[0])
+                floor = work * arguments.rows / max(before, *gemm_rates(device))
                 show(kind, [seconds, floor, seconds / floor, fqe, fqe / seconds])
 
 

@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
-    rate = gemm_rates(device)[0]
+    rate = max(gemm_rates(device))
     with tempfile.TemporaryDirectory() as name:
         for load in WORKLOADS.values():
             log, run = load.log(Path(name), arguments.rows), load.run(Path(name))

@@ -31,29 +31,31 @@ def score(estimates: Sequence[float | None], truths: Sequence[float]) -> dict[st
 
 
 def trustworthiness(trials: list[dict[str, Any]]) -> dict[str, float]:
-    """Over all the trials' policies. `covered` and the median `half-width` are of those with an interval.
+    """Shares of all the trials' policies, and the median `half-width` of those with an interval.
 
-    `paired` is the share of covered differences. `misleading` policies are `ok`, and yet more than 0.1 of the
-    spread outside their interval.
+    One is `covered` if its interval holds the truth, give or take twice the truth's standard error. It is
+    `wrongly ok` if it is `ok` and not covered. `paired` is the share of covered differences.
     """
-    outside, widths, paired, misleading, trusts = [], [], [], 0, []
+    covered, widths, paired, trusts = [], [], [], []
     for trial in trials:
         truths, spread = trial["truth"], np.ptp(trial["truth"])
         trusts += trial["trust"]
         paired += [low <= truths[i] - truths[j] <= high for i, j, low, high in trial["leads"]]
-        for truth, ends, trust in zip(truths, trial["interval"], trial["trust"], strict=True):
-            if ends is not None:
-                outside.append(max(ends[0] - truth, truth - ends[1]) / spread)
-                widths.append((ends[1] - ends[0]) / 2 / spread)
-                misleading += trust == "ok" and outside[-1] > 0.1
+        covered += are_covered(trial)
+        widths += [(high - low) / 2 / spread for low, high in filter(None, trial["interval"])]
     return {
-        "covered": float(np.mean(np.less_equal(outside, 0))) if outside else np.nan,
+        "covered": float(np.mean(covered)),
         "half-width": float(np.median(widths)) if widths else np.nan,
         "paired": float(np.mean(paired)) if paired else np.nan,
         "ok": trusts.count("ok") / len(trusts),
         "unsupported": trusts.count("unsupported") / len(trusts),
-        "misleading": misleading / len(trusts),
+        "wrongly ok": float(np.mean(np.equal(trusts, "ok") & ~np.array(covered))),
     }
+
+
+def are_covered(trial: dict[str, Any]) -> list[bool]:
+    each = zip(trial["truth"], trial["stderr"], trial["interval"], strict=True)
+    return [bool(ends and ends[0] - 2 * noise <= truth <= ends[1] + 2 * noise) for truth, noise, ends in each]
 
 
 def show(name: str, row: Iterable[float | str]) -> None:

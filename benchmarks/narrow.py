@@ -54,6 +54,8 @@ class Task(BaseTask):
 
     def policies(self, places: Places) -> Policies:
         files = sorted((places.dope / self.candidates).glob("*.npz"))
+        if not files:
+            raise SystemExit(f"error: {places.dope / self.candidates}: no policies here. Give --dope.")
         return [{"policy": Actor(file), "name": file.stem} for file in files]
 
     def behaviour(self, places: Places) -> Policies:

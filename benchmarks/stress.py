@@ -1,5 +1,7 @@
 """The suite's policies, valued from logs that say too little: narrow, small and random ones."""
 
+from typing import Any
+
 from suite import SUITE, Task
 from tasks import BaseTask, Places, Policies
 
@@ -16,8 +18,8 @@ class _Relogged(BaseTask):
     def policies(self, places: Places) -> Policies:
         return self._task.policies(places)
 
-    def truths(self, places: Places, span: Horizon) -> list[float]:
-        return self._task.truths(places, span)
+    def rolled_out(self, places: Places, span: Horizon) -> list[dict[str, Any]]:
+        return self._task.rolled_out(places, span)
 
 
 class Narrow(_Relogged):

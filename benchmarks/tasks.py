@@ -43,10 +43,20 @@ class BaseTask:
     env: str
     rollouts: int
     transitions = TRANSITIONS
+    discounted = DISCOUNTED
 
     @cached_property
     def environment(self) -> Environment:
         return Environment(self.env)
+
+    @property
+    def bounds(self) -> dict[int, list[float | None]] | None:
+        """The task's own rule for ending, as `terminates` takes it, where bounds can state it."""
+        rules: dict[str, dict[int, list[float | None]]] = {
+            "Hopper": {0: [0.7, None], 1: [-0.2, 0.2]},
+            "Walker2d": {0: [0.8, 2.0], 1: [-1.0, 1.0]},
+        }
+        return rules.get(self.env.partition("-")[0])
 
     def policies(self, places: Places) -> Policies:
         raise NotImplementedError
@@ -71,6 +81,11 @@ class BaseTask:
         return path
 
     def truths(self, places: Places, span: Horizon) -> list[float]:
+        return [truth["value"] for truth in self.rolled_out(places, span)]
+
+    def rolled_out(self, places: Places, span: Horizon) -> list[dict[str, Any]]:
+        """Each policy's `Truth`, as a mapping."""
+
         def roll_out() -> list[dict[str, Any]]:
             return [
                 asdict(true_value(self.environment, target, span, self.rollouts, 0, torch.device("cpu")))
@@ -78,12 +93,13 @@ class BaseTask:
             ]
 
         path = self.cached(places, f"truth-{span.gamma}-{span.steps}.json")
-        return [truth["value"] for truth in remembered(path, roll_out)]
+        return remembered(path, roll_out)
 
 
 def parser_for(description: str | None, tasks: list[BaseTask]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--zoo", type=Path, required=True, help="a clone of DLR-RM/rl-trained-agents")
+    parser.add_argument("--dope", type=Path, default=Path("dope"), help="a folder of DOPE's policies")
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "torch_ope")
     parser.add_argument("--tasks", nargs="+", choices=[task.name for task in tasks])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="one log and one training a seed")
@@ -95,4 +111,4 @@ def begin(arguments: argparse.Namespace) -> Places:
     if not arguments.zoo.is_dir():
         raise SystemExit(f"error: {arguments.zoo}: no such folder. Give a clone of DLR-RM/rl-trained-agents.")
     torch.set_num_threads(arguments.threads)
-    return Places(arguments.zoo, arguments.cache)
+    return Places(arguments.zoo, arguments.cache, arguments.dope)

@@ -13,6 +13,13 @@ from tasks import BaseTask, Places, remembered
 
 import torch_ope
 from torch_ope.linear.horizon import Horizon
+from torch_ope.tuning import EFFORTS, Tuning
+
+# A variant that changes none of these shares the default's networks.
+_TRAINING = (
+    *("widths", "rounds", "rounds_beside_model", "rate", "training_gamma", "whiten", "reach", "least_weight"),
+    *("members", "model_widths", "model_rounds", "model_rate", "settled_error", "model_decay", "noisy_error"),
+)
 
 
 @cache
@@ -27,9 +34,12 @@ def keyed(task: BaseTask, places: Places, settings: object, suffix: str) -> Path
     return task.cached(places, f"trial-{digest[:12]}{suffix}")
 
 
-def network(task: BaseTask, places: Places, seed: int, effort: str, device: str | None) -> tuple[Path, float]:
-    """A saved network and the seconds that it took. Training is the same for any horizon from 100 steps."""
-    path = keyed(task, places, (seed, effort, device), ".safetensors")
+def network(
+    task: BaseTask, places: Places, seed: int, effort: str | Tuning, device: str | None
+) -> tuple[Path, float]:
+    """Saved networks and the seconds that they took. Training is the same for any horizon from 100 steps."""
+    tuning = EFFORTS[effort] if isinstance(effort, str) else effort
+    path = keyed(task, places, (seed, [getattr(tuning, name) for name in _TRAINING], device), ".safetensors")
 
     def run() -> float:
         policies, log = task.policies(places), task.log(places, seed)
@@ -47,12 +57,13 @@ def trial(
     seed: int,
     span: Horizon,
     features: str = "learned",
-    effort: str = "default",
+    effort: str | Tuning = "default",
     device: str | None = None,
+    **more: Any,
 ) -> dict[str, Any]:
     """Each policy's value, interval and trust; each pair's lead; the pick; and the seconds in all."""
     options: dict[str, Any] = {"gamma": span.gamma, "horizon": span.steps, "seed": seed}
-    options |= {"effort": effort, "device": device}
+    options |= {"effort": effort, "device": device} | more
 
     def run() -> dict[str, Any]:
         policies, log = task.policies(places), task.log(places, seed)
@@ -62,7 +73,8 @@ def trial(
         began = time.perf_counter()
         results = torch_ope.evaluate(log, policies, features=chosen, **options)
         found: dict[str, Any] = {
-            field: [getattr(policy, field) for policy in results] for field in ("value", "interval", "trust")
+            field: [getattr(policy, field) for policy in results]
+            for field in ("value", "interval", "trust", "reasons")
         }
         found["leads"] = [
             [i, j, *torch_ope.difference(results, results[i].name, results[j].name).interval]

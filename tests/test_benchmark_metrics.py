@@ -17,17 +17,18 @@ def test_tied_estimates_share_their_rank_and_regret():
 def test_trustworthiness_of_a_worked_example():
     trial = {
         "truth": [0.0, 10.0, 4.0, 6.0],
+        "stderr": [0.0, 0.5, 1.0, 0.0],
         "interval": [(-1, 1), (4, 8), (6, 12), None],
         "trust": ["ok", "ok", "weak", "unsupported"],
         "leads": [(0, 1, -11, -9), (0, 2, -3, 0)],
     }
     assert trustworthiness([trial]) == pytest.approx(
         {
-            "covered": 1 / 3,
+            "covered": 0.5,
             "half-width": 0.2,
             "paired": 0.5,
             "ok": 0.5,
             "unsupported": 0.25,
-            "misleading": 0.25,
+            "wrongly ok": 0.25,
         }
     )

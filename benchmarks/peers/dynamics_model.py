@@ -5,7 +5,7 @@ import math
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 
-from peers.tensors import LogTensors, mlp
+from peers.tensors import LogTensors, forward, mlp
 from torch_ope import Transitions
 from torch_ope.policies.target import Target
 
@@ -24,7 +24,7 @@ def model_rollouts(log: Transitions, targets: list[Target], gamma: float, steps:
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
         rows = torch.randint(len(inputs), (256,))
-        output = model(inputs[rows])
+        output = forward(model, inputs[rows])
         loss = mse_loss(output[:, :-1], outcomes[rows])
         loss += binary_cross_entropy_with_logits(output[:, -1], data.terminated[rows])
         optimizer.zero_grad()

@@ -7,6 +7,7 @@ from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from torch_ope import Transitions
+from torch_ope.modules import mixed_precision
 from torch_ope.policies.target import Target
 
 
@@ -38,3 +39,13 @@ class LogTensors:
     def acted(self, observations: Tensor, target: Target) -> Tensor:
         """The inputs with the policy's own action."""
         return self.inputs(observations, target.sample(observations, self.space))
+
+
+def forward(network: nn.Sequential, inputs: Tensor) -> Tensor:
+    """In torch_ope's precision: bfloat16 between the first and last layers, where the processor has it."""
+    first, *middle, last = network
+    hidden = first(inputs)
+    with mixed_precision(inputs.device):
+        for layer in middle:
+            hidden = layer(hidden)
+    return last(hidden.float())

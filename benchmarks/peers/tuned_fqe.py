@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from peers.tensors import LogTensors, mlp
+from peers.tensors import LogTensors, forward, mlp
 from torch_ope import Transitions
 from torch_ope.policies.target import Target
 
@@ -23,8 +23,8 @@ def tuned_fqe(log: Transitions, target: Target, gamma: float, steps: int = 100_0
     optimizer = torch.optim.AdamW(weights, lr=3e-4, weight_decay=1e-5, fused=True)
     for _ in range(steps):
         rows = torch.randint(len(logged), (256,))
-        goal = (rewards[rows] + discounts[rows] * slow(following[rows])[:, 0]).clamp(lowest, highest)
-        loss = ((critic(logged[rows])[:, 0] - goal) / (1 - gamma)).square().mean()
+        goal = (rewards[rows] + discounts[rows] * forward(slow, following[rows])[:, 0]).clamp(lowest, highest)
+        loss = ((forward(critic, logged[rows])[:, 0] - goal) / (1 - gamma)).square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
