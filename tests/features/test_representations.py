@@ -13,7 +13,7 @@ from torch_ope import InputError
 from torch_ope.demo import RUN
 from torch_ope.features import classical
 from torch_ope.features.representation import parse
-from torch_ope.policies.team import Team
+from torch_ope.policies.stacked import StackedPolicies
 
 EXACT = linear_system_value(0.5, 0.25, 0.9)
 
@@ -116,7 +116,7 @@ def test_an_agent_that_keeps_its_last_noise_can_be_copied(brief_training):
     values = [one(log, models[0], "untrained", gamma=0.5).value]
     values.append(one(log, models[0], "learned", gamma=0.5, encoder="agent").value)
     assert values[0] == pytest.approx(values[1], rel=0.1)
-    assert Team(torch_ope.load_policies(models), torch.randn(20, 3), stack=True)._stacks
+    assert StackedPolicies(torch_ope.load_policies(models), torch.randn(20, 3), stack=True)._stacks
 
 
 def test_a_factory_makes_the_users_module(linear_log, tmp_path, monkeypatch):

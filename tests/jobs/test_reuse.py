@@ -14,7 +14,7 @@ import torch_ope
 from torch_ope.demo import RUN
 from torch_ope.engine import pipeline
 from torch_ope.modules import seeded
-from torch_ope.policies.team import Team
+from torch_ope.policies.stacked import StackedPolicies
 from torch_ope.training import loop, stepping
 
 pytestmark = pytest.mark.usefixtures("brief_training")
@@ -101,7 +101,7 @@ def test_checkpoints_in_one_forward_pass_act_as_each_does_alone(algorithm, env):
     ]
     targets, env = torch_ope.load_policies(models, stochastic=True), gymnasium.make(env)
     observations = torch.randn(600, *env.observation_space.shape)
-    team = Team(targets, observations, stack=True)
+    team = StackedPolicies(targets, observations, stack=True)
     assert [len(stack.targets) for stack in team._stacks] == [3]
     for target, output in zip(targets, team.outputs(observations), strict=True):
         choices = []

@@ -16,8 +16,8 @@ from torch_ope.linear.kernels import padding
 from torch_ope.linear.traces import Links, agreement, kernel_variance
 from torch_ope.modules import seeded
 from torch_ope.observations import Array, Observations, thinned, to_device, to_tensors
+from torch_ope.policies.stacked import StackedPolicies
 from torch_ope.policies.target import Target
-from torch_ope.policies.team import Team
 from torch_ope.spaces import Space
 from torch_ope.tuning import Tuning
 
@@ -45,7 +45,7 @@ class TargetActions:
         self._least_weight = tuning.least_weight
         # These shape training, which must learn nothing from the held-out rows.
         sample = to_tensors(log.observations[thinned(log.training_rows, BLOCK_ROWS // 4)], device)
-        self._team = Team(targets, sample, stack=device.type == "cuda")
+        self._stacked = StackedPolicies(targets, sample, stack=device.type == "cuda")
         self.variances: list[Tensor | None] = [None] * len(targets)
         if log.actions.dtype.kind == "f":
             scale = deviation(
@@ -58,7 +58,7 @@ class TargetActions:
     def at(self, observations: Observations, draws: int, stream: int) -> list[Tensor]:
         """Each policy gets the same random numbers, so that its result does not depend on its company."""
         choices = []
-        for target, output in zip(self.targets, self._team.outputs(observations), strict=True):
+        for target, output in zip(self.targets, self._stacked.outputs(observations), strict=True):
             with seeded(self.seed * 1_000_003 + stream, self.device):
                 choices.append(target.choice(observations, self.space, draws, output))
         return choices

@@ -58,7 +58,7 @@ def assess(
         retraced = retraced_moments(problem, linear)
         for k, statistics in fit_statistics(problem, linear).items():
             gaps = {} if rows.tabular else alternative_gaps(statistics, retraced.get(k))
-            found[k] = _judged(statistics, gaps, bounds[k], shape, delta, bootstrap)
+            found[k] = _assessed(statistics, gaps, bounds[k], shape, delta, bootstrap)
     for k, fit in enumerate(fits):
         if isinstance(fit, PointEstimate) and math.isfinite(fit.value + fit.stderr):
             error = Error(problem.nu0.new_zeros(0), float(fit.stderr) ** 2)
@@ -70,7 +70,7 @@ def assess(
     ]
 
 
-def _judged(
+def _assessed(
     statistics: FitStatistics,
     gaps: dict[str, float],
     bound: Bound | None,

@@ -1,4 +1,4 @@
-"""One more pass over the sample, which gathers the statistics that each finished fit is judged on."""
+"""One more pass over the sample, which gathers the statistics that each finished fit is assessed on."""
 
 from dataclasses import dataclass
 

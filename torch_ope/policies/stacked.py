@@ -62,7 +62,7 @@ class _Stack:
         return [_put_together(like, (part[k] for part in stacked)) for k, like in enumerate(self._alone)]
 
 
-class Team:
+class StackedPolicies:
     """Targets that share an agent share its output. With `stack`, so do agents of one architecture.
 
     That saves launches on a GPU. On the CPU it is slower, since the activations no longer fit in the cache.
