@@ -167,9 +167,15 @@ def test_visits_that_change_nothing_are_no_repeats():
     assert len(load_log(table, **OPTIONS)) == (table.step < 5).sum()
 
 
-def test_dates_give_the_order():
+def test_bands_of_a_number_are_categories():
+    log = load_log(TABLE.assign(age=pandas.cut(TABLE.age, [0, 50, 100])), **OPTIONS)
+    assert log.codebook.variables[0].categories == ("(0, 50]", "(50, 100]")
+
+
+@pytest.mark.parametrize("kind", ["datetime64[s]", str])
+def test_dates_give_the_order(kind):
     dates = pandas.Timestamp("2024-01-01") + pandas.to_timedelta(TABLE.row**2, "h")
-    log = load_log(TABLE.assign(step=dates).sample(frac=1, random_state=0), **OPTIONS)
+    log = load_log(TABLE.assign(step=dates.astype(kind)).sample(frac=1, random_state=0), **OPTIONS)
     assert_same_log(log, load_log(TABLE, **OPTIONS))
 
 

@@ -31,9 +31,11 @@ def recognises(data: Any) -> bool:
     return isinstance(data, Mapping) and {"obs", "acts", "terminal", "indices"} <= data.keys()
 
 
-def _from_arrays(stored: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
+def _from_arrays(stored: Mapping[str, Any], source: str) -> Iterator[tuple[Any, ...]]:
     """`indices` split the steps into episodes, each of which has one more observation."""
     cuts = np.asarray(stored["indices"], int)
+    if len(stored["terminal"]) != len(cuts) + 1:
+        raise InputError(source, "'terminal' and 'indices' count different episodes", "Save it again")
     seen = np.split(stored["obs"], cuts + np.arange(1, len(cuts) + 1))
     return zip(
         seen, np.split(stored["acts"], cuts), np.split(stored["rews"], cuts), stored["terminal"], strict=True
@@ -60,10 +62,9 @@ def _from_folder(folder: Path) -> Iterator[tuple[Any, ...]]:
 def read(data: Any, source: str, options: LogOptions) -> Recording:
     if "rews" not in (_features(data) if isinstance(data, Path) else data):
         raise InputError(source, "its trajectories have no rewards", "Save them as TrajectoryWithRew")
+    trajectories = _from_folder(data) if isinstance(data, Path) else _from_arrays(data, source)
     episodes = (
         Episode(seen, actions, rewards, (np.arange(len(rewards)) == len(rewards) - 1) & bool(terminal))
-        for seen, actions, rewards, terminal in (_from_folder if isinstance(data, Path) else _from_arrays)(
-            data
-        )
+        for seen, actions, rewards, terminal in trajectories
     )
     return from_episodes(episodes, source, NAME)

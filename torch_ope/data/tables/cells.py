@@ -1,6 +1,7 @@
 """What a table's cells hold: numbers as people type them, vectors, labels, or nothing."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ _DOTTED = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+,\d+$"
 _GROUPED = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$"
 _NUMERAL = r"^[-+]?([.,]?\d[\d.,\x{a0}\x{202f}]*(e[-+]?\d+)?|inf|infinity)$"
 _WITH_UNIT = r"^[^\w\s]?\s?[-+]?\d[\d.,]*\s?[^\d]{0,8}$"
+_DATE = r"^\d{4}-\d\d-\d\d"
 _VECTOR = r"^\[[\s\[]*[-+.\d]|^\([\s(]*[-+.\d].*[\s,].*\)$"
 _MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-", "?", "."]
 
@@ -125,6 +127,10 @@ def parsed(table: pa.Table, labels: Collection[str], either: Collection[str], so
         if name in labels or (name in either and not _holds_numbers(column)):
             columns[name] = _labels(column)
             continue
+        if name not in either and pc.all(pc.match_substring_regex(column[:1], _DATE)).as_py():
+            with suppress(pa.ArrowInvalid):
+                columns[name] = column.cast(pa.timestamp("us"))
+                continue
         text = _emptied(_normalised(column), _MISSING if name in either else [""])
         if pc.any(pc.match_substring_regex(text[:1], _VECTOR)).as_py():
             columns[name] = _vectors(text, name, source)

@@ -14,10 +14,11 @@ from torch import Tensor
 from torch_ope.data.names import listed
 from torch_ope.data.tables.cells import check_filled, is_text, refuse, side_by_side, to_numpy
 from torch_ope.errors import InputError
-from torch_ope.limits import MOST_ACTIONS, MOST_CATEGORIES, Budget, check_limit
+from torch_ope.limits import MOST_ACTIONS, MOST_CATEGORIES, MOST_ONE_HOT, Budget, check_limit
 from torch_ope.observations import Array, thinned
 
 _MOST_DECIMALS = 6
+_FEWER = "Leave out a column that identifies rows, or group its rare values"
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,7 @@ def _distinct(columns: Sequence[Any], name: str, most: int, source: object) -> t
     """The values of `columns` in order, with numbers by size and None last."""
     found = [pc.unique(column) for column in columns]
     found = [each.cast(pa.string()) for each in found] if any(map(is_text, found)) else found
-    remedy = "Leave out a column that identifies rows, or group its rare values"
-    check_limit(source, max(map(len, found)), most, f"different values of '{name}'", remedy)
+    check_limit(source, max(map(len, found)), most, f"values of '{name}'", _FEWER)
     values = {value if value == value else None for each in found for value in each.to_pylist()}
 
     def order(value: Any) -> tuple[Any, ...]:
@@ -82,14 +82,15 @@ def _variable(name: str, columns: Sequence[Any], categorical: bool, source: obje
     gaps = any(column.null_count for column in columns)
     if categorical or not filled or any(is_text(x) or (gaps and x.type == pa.bool_()) for x in filled):
         return Variable(name, _distinct(columns, name, MOST_CATEGORIES, source))
-    if pa.types.is_nested(filled[0].type):
+    kind = filled[0].type
+    if pa.types.is_struct(kind) or not (
+        pa.types.is_nested(kind) or filled[0][:0].to_numpy().dtype.kind in "biuf"
+    ):
+        raise InputError(source, f"'{name}' holds {kind}", "Make it numbers or text, or leave it out")
+    if pa.types.is_nested(kind):
         first = to_numpy(filled[0][:1], name, source)
         return Variable(name, dtype=first.dtype.name, size=first.size)
     values = np.concatenate([column.drop_null().to_numpy() for column in filled])
-    if values.dtype.kind not in "biuf":
-        raise InputError(
-            source, f"'{name}' holds {filled[0].type}", "Make it numbers or text, or leave it out"
-        )
     if (missing := np.isnan(values)).any():
         values, gaps = values[~missing], True
     fill = (float(np.quantile(values, 0.5, method="lower")) if len(values) else 0.0) if gaps else None
@@ -119,6 +120,8 @@ class Codebook:
         flags = [each for each in variables if each.dtype == "bool" and not each.size]
         if 0 < sum(bool(each.categories) for each in variables) == len(variables) - len(flags):
             variables = [Variable(x.name, (False, True)) if x in flags else x for x in variables]
+        for each in variables if not all(each.categories for each in variables) else ():
+            check_limit(source, len(each.categories or ()), MOST_ONE_HOT, f"values of '{each.name}'", _FEWER)
         actions = None if labels is None else _distinct([labels], "actions", MOST_ACTIONS, source)
         return cls(tuple(variables), actions)
 
@@ -138,6 +141,12 @@ class Codebook:
             return None
         counts = [variable.width for variable in self.variables]
         return Discrete(counts[0]) if len(counts) == 1 else MultiDiscrete(counts)
+
+    def knows(self, table: pa.Table) -> Array:
+        """Whether each row of a table holds only what these columns have held."""
+        pairs = zip(self.variables, table.columns, strict=False)
+        lacking = [np.asarray(variable.lacks(column)) for variable, column in pairs]
+        return ~np.logical_or.reduce([np.zeros(len(table), bool), *lacking])
 
     def encode(self, table: pa.Table, source: object) -> Array:
         """The observations of a table whose columns match these by place."""

@@ -31,6 +31,8 @@ def _header(path: Path, mapping: Mapping[str, Any]) -> tuple[int, str, list[str]
         check_limit(
             path, line.count(separator) + 1, MOST_COLUMNS, "columns", "Store wide rows in .npz or HDF5"
         )
+        if separator not in line and any(other in line for other in _SEPARATORS):
+            continue
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
         known = sum(name is not None for found in candidates(cells, mapping).values() for name in found)
         choices.append(((known, len(cells) > 1, -number, len(cells)), number, separator, cells))

@@ -75,12 +75,26 @@ def _from_frame(frame: Any, mapping: Mapping[str, Any] | None, source: object) -
     known, columns = _known(list(map(str, frame.columns)), mapping, source), {}
     for name in frame.columns:
         try:
-            columns[str(name)] = pa.table({"cells": frame[name]})[0]
-        except (pa.ArrowException, TypeError, ValueError) as error:
+            column = pa.table({"cells": frame[name]})[0]
+            # The bands that pandas.cut makes are labels.
+            is_bands = isinstance(getattr(column.type, "value_type", None), pa.ExtensionType)
+            columns[str(name)] = pa.array(frame[name].astype(str)) if is_bands else column
+        except (pa.ArrowException, KeyError, TypeError, ValueError) as error:
             if str(name) in known:
                 cause = f"'{name}' is not a column of numbers, of text or of vectors ({summary(error)})"
                 raise InputError(source, cause, "Give its cells one type") from error
     return pa.table({name: x for name, x in columns.items() if name in known or _is_plain(x.type)})
+
+
+def _in_a_usual_type(column: Any) -> Any:
+    """Categories as their values, decimals as floats, and Polars' text as plain text."""
+    if pa.types.is_dictionary(kind := column.type):
+        return pa.chunked_array(
+            [_in_a_usual_type(x.dictionary).take(x.indices) for x in column.chunks] or [[]]
+        )
+    if pa.types.is_decimal(kind):
+        return column.cast(pa.float64())
+    return column.cast(pa.large_string()) if pa.types.is_string_view(kind) else column
 
 
 def read_table(data: Any, mapping: Mapping[str, Any] | None, source: object) -> pa.Table:
@@ -89,11 +103,4 @@ def read_table(data: Any, mapping: Mapping[str, Any] | None, source: object) -> 
         table = _from_frame(data, mapping, source)
     else:
         table = read_csv(data, mapping) if file_type(data) == "CSV" else _parquet_parts(data, mapping)
-    columns = [
-        column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
-        for column in table.columns
-    ]
-    columns = [
-        column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column for column in columns
-    ]
-    return pa.table(columns, names=table.column_names)
+    return pa.table(list(map(_in_a_usual_type, table.columns)), names=table.column_names)

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -32,12 +32,9 @@ def _is_digits(text: Any) -> bool:
 def _by_role(table: pa.Table, found: dict[str, list[str]], data: Any, source: object) -> dict[str, pa.Table]:
     """Each role's columns, with their text read as numbers or as labels."""
     if not found or not table.num_rows:
-        cause = (
-            "it has no rows"
-            if found
-            else f"none of its columns is known (it has {listed(table.column_names)})"
-        )
-        raise InputError(source, cause, "Give a table with a header, and name its columns with --columns")
+        unknown = f"none of its columns is known (it has {listed(table.column_names)})"
+        remedy = "Give a table with a header, and name its columns with --columns"
+        raise InputError(source, "it has no rows" if found else unknown, remedy)
     labels = {name for role in (*LABELS, CATEGORIES) for name in found.get(role, ())}
     either = {name for role in (*_OBSERVATIONS, *_ACTIONS) for name in found.get(role, ())}
     if not isinstance(data, Path) or file_type(data) != "CSV":
@@ -57,6 +54,7 @@ def _labels(actions: pa.Table, source: object) -> Any:
 
 
 def _array(role: str, part: pa.Table, codebook: Codebook, source: object) -> Any:
+    """The numbers that a log holds for one role's columns."""
     names = part.column_names
     if role in _OBSERVATIONS and codebook.variables:
         return codebook.encode(part, source)
@@ -92,6 +90,7 @@ def _check_spelling(labels: tuple[Any, ...], name: str, source: object) -> None:
 
 
 def _codebook(parts: dict[str, pa.Table], categorical: list[str], source: object) -> Codebook:
+    """The codebook of the observations, the successors and the actions among `parts`."""
     seen = [parts[role] for role in _OBSERVATIONS if role in parts] or [pa.table({})]
     seen = [table for table in seen if table.num_columns == seen[0].num_columns]
     if seen[0].num_columns == 1 and _is_nested_twice(seen[0][0].type):
@@ -129,6 +128,19 @@ def _without_blank_successors(parts: dict[str, pa.Table], source: object) -> dic
     return parts | {"next_observations": pa.table(filled, names=following.column_names)}
 
 
+def _notes(names: list[str], parts: dict[str, pa.Table], codebook: Codebook) -> Iterator[str]:
+    """Which of the columns `names` took each role, and how the observations were encoded."""
+    said = [f"{role}: {listed(part.column_names)}" for role, part in parts.items()]
+    used = {name for part in parts.values() for name in part.column_names}
+    if others := [name for name in names if name.strip() and name not in used]:
+        said.append(f"no role: {listed(others)}")
+    yield f"columns for {'; '.join(said)}"
+    if text := [each.name for each in codebook.variables if each.categories]:
+        yield f"categories: {listed(text)}"
+    if gaps := [each.name for each in codebook.variables if each.fill is not None]:
+        yield f"an empty cell is part of the state in {listed(gaps)}"
+
+
 def recording(data: Any, mapping: Mapping[str, Any] | None, source: str) -> Recording:
     """The log in a table, with its codebook and its other columns."""
     table = read_table(data, mapping, source)
@@ -141,19 +153,12 @@ def recording(data: Any, mapping: Mapping[str, Any] | None, source: str) -> Reco
     codebook = _codebook(parts, found.get(CATEGORIES, []), source)
     arrays = {role: _array(role, part, codebook, source) for role, part in parts.items()}
 
-    used = {role: part.column_names for role, part in parts.items()}
-    said = [f"{role}: {listed(columns)}" for role, columns in used.items()]
-    if ignored := [name for name in dict.fromkeys(names) if name.strip() and name not in with_a_role(used)]:
-        said.append(f"ignored: {listed(ignored)}")
     kind = f"{file_type(data) or 'Parquet'} table" if isinstance(data, Path) else "table in memory"
-    notes = [kind, f"columns for {'; '.join(said)}"]
-    if text := [each.name for each in codebook.variables if each.categories]:
-        notes.append(f"categories: {listed(text)}")
-    if gaps := [each.name for each in codebook.variables if each.fill is not None]:
-        notes.append(f"an empty cell is part of the state in {listed(gaps)}")
     held, counts = {name for role in _OBSERVATIONS for name in found.get(role, ())}, Counter(names)
     others = [name for name in names if counts[name] == 1 and name not in held]
-    return Recording(arrays, tuple(notes), codebook=codebook, table=table.select(others))
+    return Recording(
+        arrays, (kind, *_notes(names, parts, codebook)), codebook=codebook, table=table.select(others)
+    )
 
 
 def state_columns(
@@ -173,19 +178,8 @@ def state_columns(
         if codebook.encoded_names or codebook.actions:
             cause = "it has text or empty cells, but the log holds only numbers"
             raise InputError(source, cause, "Give the states and actions as the log has them")
-    seen = parts.get("observations")
-    if (
-        skip_unknown
-        and seen is not None
-        and codebook.encoded_names
-        and seen.num_columns == len(codebook.names)
-    ):
-        odd = reduce(
-            pc.or_, (x.lacks(column) for x, column in zip(codebook.variables, seen.columns, strict=True))
-        )
-        parts = (
-            parts
-            if pc.all(odd).as_py()
-            else {role: part.filter(pc.invert(odd)) for role, part in parts.items()}
-        )
+    elif skip_unknown and "observations" in parts:
+        # If no row is known, the error names a cell.
+        known = codebook.knows(parts["observations"])
+        parts = {role: part.filter(known | ~known.any()) for role, part in parts.items()}
     return {role: _array(role, part, codebook, source) for role, part in parts.items()}
