@@ -206,3 +206,25 @@ def test_a_custom_extractor_is_named_trusted_or_live(tmp_path):
 def test_a_config_cannot_ask_for_more_than_its_weights(options, checkpoint, tmp_path):
     with pytest.raises(InputError, match="do not fit its config"):
         load_policies(edit_zip(checkpoint, tmp_path / "a.zip", policy_kwargs=options))
+
+
+@pytest.mark.parametrize(("contacts", "width"), [(False, 27), (False, 105), (True, 105), (True, 111)])
+def test_an_old_ant_agent_takes_newer_observations(contacts, width, tmp_path):
+    def shown(rows):
+        env = Drift()
+        env.observation_space, env._seen = Box(-9, 9, rows.shape[1:]), lambda: rows[env.steps % 8]
+        return env
+
+    new = np.random.default_rng(0).normal(size=(8, 111)).astype(np.float32)
+    new[:, 27:33] = 0
+    old = np.where(contacts | (np.arange(111) < 27), new, 0)
+    model = PPO("MlpPolicy", shown(old), n_steps=2, batch_size=2, n_epochs=1, seed=0).learn(2)
+    model.save(tmp_path / "Ant-v3.zip")
+    (tmp_path / "Ant-v3").mkdir()
+    (tmp_path / "Ant-v3/config.yml").write_text("normalize: false")
+    given = {27: new[:, :27], 105: np.delete(new, range(27, 33), 1), 111: new}[width]
+    log = torch_ope.collect(shown(given), tmp_path, 8)
+    np.testing.assert_allclose(log.actions, model.predict(old, deterministic=True)[0], atol=1e-6)
+    if contacts:
+        with pytest.raises(InputError, match=r"Box\(111,\), not Box\(27,\)"):
+            torch_ope.collect(shown(new[:, :27]), tmp_path, 8)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from torch_ope.data.frame_history import FrameHistory
 from torch_ope.data.transitions import Transitions
+from torch_ope.spaces import is_turned
 
 # These differ along a run, and play no part in a forward pass.
 _UNUSED = ("exploration_rate", "count")
@@ -28,6 +29,10 @@ class Agent(nn.Module):
     @property
     def sees_history(self) -> bool:
         return bool(self.history)
+
+    def takes(self, shape: tuple[int, ...], part: Any) -> bool:
+        """Whether it also takes arrays of `shape` for this `part` of its observation space."""
+        return is_turned(shape, part)
 
     def check_log(self, log: Transitions, source: str) -> None:
         """Raise an `InputError` if the log shows that this agent would not get the inputs that it needs."""

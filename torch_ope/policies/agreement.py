@@ -1,5 +1,6 @@
 """Settling which spaces a job has, and that its log, policies and environment all share them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -22,11 +23,11 @@ from torch_ope.policies.target import Target
 from torch_ope.spaces import Joint, ObservationSpace, Spaces, box, is_turned, subspaces
 
 
-def _facing(spaces: Spaces, seen: ObservationSpace | None) -> Spaces:
-    """`spaces`, with their images' channels where `seen` has them."""
+def _facing(spaces: Spaces, seen: ObservationSpace | None, takes: Callable[..., bool] = is_turned) -> Spaces:
+    """`spaces`, in the shapes of `seen` where their owner `takes` those too: by default, turned images."""
     parts, shown = subspaces(spaces.observation), {} if seen is None else subspaces(seen)
     for key, part in parts.items():
-        if key in shown and is_turned(shown[key].shape or (), part):
+        if key in shown and takes(shown[key].shape or (), part):
             parts[key] = box(shown[key].shape, key, part.dtype)
     return replace(spaces, observation=parts[""] if "" in parts else Dict(list(parts.items())))
 
@@ -46,10 +47,9 @@ def declared_spaces(
     )
     seen = sources[0][0].observation if sources else log.guess_observations() if log else None
     for target in targets:
-        if target.spaces:
-            sources.append(
-                (_facing(target.spaces, seen if isinstance(target.policy, Agent) else None), target.source)
-            )
+        if own := target.spaces:
+            own = _facing(own, seen, target.policy.takes) if isinstance(target.policy, Agent) else own
+            sources.append((own, target.source))
     if not sources:
         return None
     spaces, owner = sources[0]

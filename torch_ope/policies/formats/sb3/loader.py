@@ -11,11 +11,12 @@ from torch_ope.policies.factories import resolve
 from torch_ope.policies.formats.base import Checkpoint, Format, Loaded
 from torch_ope.policies.formats.sb3.archive import Archive
 from torch_ope.policies.formats.sb3.build import build, check_spaces
+from torch_ope.policies.formats.sb3.mujoco_versions import old_layout
 from torch_ope.policies.formats.sb3.normalizer_search import LastStep, find_normalizer
 from torch_ope.policies.formats.sb3.policy import RecurrentSB3Policy, SB3Policy
 from torch_ope.policies.formats.sb3.rl_zoo import ZooRun, find_zoo_run
 from torch_ope.policies.formats.sb3.wrappers import Wrappers
-from torch_ope.policies.normalizers import from_state, load_normalizer
+from torch_ope.policies.normalizers import from_state, load_normalizer, normalizers
 
 
 def _wrappers(spec: PolicySpec, zoo: ZooRun | None) -> Wrappers:
@@ -39,6 +40,10 @@ def _from_zip(checkpoint: Checkpoint, spec: PolicySpec) -> Loaded:
     found = find_normalizer(path, last, used, zoo) if spec.normalizer is None else spec.normalizer_file
     policy = _kind(agent)(agent, load_normalizer(found), _wrappers(spec, zoo), str(path))
     policy.exploration_rate = float(archive.data.get("exploration_rate", 0.0))
+    if zoo is not None and policy.wrappers.frames == 1:
+        own = normalizers(policy.normalizer).get("")
+        trained_on = last.seen.get("") if own is None else own.mean.numpy()[None]
+        policy.layout = old_layout(zoo.env, policy.observation_space.shape, trained_on)
     if (used, found, zoo, spec.normalizer) == (None, None, None, None):
         policy.unproven = last
     shared = zoo is not None and found == zoo.normalizer and path.stem != zoo.env

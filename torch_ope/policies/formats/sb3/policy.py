@@ -10,10 +10,11 @@ from torch.distributions import Bernoulli, Categorical, Distribution, Normal
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
 from torch_ope.linear.kernels import fuse_
-from torch_ope.observations import Observations, leaves
+from torch_ope.observations import Observations, each, leaves
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.formats.networks import to_bounds
 from torch_ope.policies.formats.sb3.log_checks import check_stack_axis, check_unnormalised
+from torch_ope.policies.formats.sb3.mujoco_versions import OldLayout
 from torch_ope.policies.formats.sb3.normalizer_search import LastStep
 from torch_ope.policies.formats.sb3.wrappers import Wrappers
 from torch_ope.policies.normalizers import Statistics, normalizers
@@ -53,6 +54,7 @@ class SB3Policy(Agent):
                 "Give its own with --normalizer; if it stacks frames, give it as {path: ..., frame_stack: N}",
             )
         self.normalizer = normalizer or nn.Identity()
+        self.layout: OldLayout | None = None
         # VecNormalize works in float64, and rounding first would show in a coordinate that hardly varies.
         self.input_dtype = torch.float32 if normalizer is None else torch.float64
         self.agent: Any = agent
@@ -78,7 +80,13 @@ class SB3Policy(Agent):
         if self.unproven is not None and self.wrappers.frames == 1:
             check_unnormalised(log, self.unproven, source)
 
+    def takes(self, shape: tuple[int, ...], part: Any) -> bool:
+        sizes = self.layout.sizes if self.layout else ()
+        return shape in [(size,) for size in sizes] or super().takes(shape, part)
+
     def _inputs(self, observations: Observations) -> Observations:
+        if layout := self.layout:
+            observations = each(lambda x: layout(x) if x.shape[1] in layout.sizes else x, observations)
         if isinstance(observations, Tensor):
             if self.wrappers.stack_axis == "last" and len(set(observations.shape[1:])) == 1:
                 observations = observations.movedim(1, -1)
@@ -119,8 +127,8 @@ class SB3Policy(Agent):
         if isinstance(self.action_space, MultiBinary):
             return Bernoulli(logits=scores, validate_args=False)
         sizes = cases(self.action_space)[1].tolist()
-        each = [Categorical(logits=logits, validate_args=False) for logits in scores.split(sizes, 1)]
-        return each[0] if len(each) == 1 else each
+        parts = [Categorical(logits=logits, validate_args=False) for logits in scores.split(sizes, 1)]
+        return parts[0] if len(parts) == 1 else parts
 
     def _gaussian(self, mean: Tensor, log_std: Tensor, sde_latent: Tensor | None) -> Distribution:
         """The distribution of continuous actions. gSDE's noise is `sde_latent` times a Gaussian matrix."""
