@@ -1,10 +1,11 @@
 """What an evaluation returns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Trust = Literal["ok", "weak", "unsupported"]
+LOGGED = "logged"
 
 
 def plain(value: Any) -> Any:
@@ -70,9 +71,32 @@ class Truth:
     episodes: int
 
 
+@dataclass(frozen=True)
+class CrossCheck:
+    """Another estimator's value. `effective_sample_size` is how many episodes its weights leave."""
+
+    value: float
+    interval: tuple[float, float]
+    effective_sample_size: float
+    estimated_propensities: bool
+
+
+@dataclass(frozen=True)
+class Risk:
+    """At each of the `levels`, a quantile of the return and the mean below it, and how they were found."""
+
+    levels: tuple[float, ...]
+    quantiles: tuple[float, ...]
+    cvar: tuple[float, ...]
+    method: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class PolicyResult:
-    """One policy's estimate. An unsupported policy has no `value`, `interval`, `p_best` or `bound`."""
+    """One policy's estimate. An unsupported policy has no `value`, `interval`, `p_best` or `bound`.
+
+    `logged_covariance` is that of its error with the error of `Results.logged`.
+    """
 
     name: str
     step: int | None
@@ -87,6 +111,9 @@ class PolicyResult:
     truth: Truth | None = None
     ridge: float | None = None
     imagined: float = 0.0
+    cross_checks: dict[str, CrossCheck] = field(default_factory=dict, hash=False)
+    risk: Risk | None = None
+    logged_covariance: float = 0.0
     run: str
     path: str | None
     normalizer: str | None
@@ -97,8 +124,10 @@ class PolicyResult:
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> PolicyResult:
         """Undo `asdict` and a trip through JSON."""
-        kinds = {"bound": Bound, "truth": Truth, "diagnostics": Diagnostics}
+        kinds = {"bound": Bound, "truth": Truth, "diagnostics": Diagnostics, "risk": Risk}
         nested = {key: kind(**with_tuples(fields[key])) for key, kind in kinds.items() if fields.get(key)}
+        checks = fields.get("cross_checks", {}).items()
+        nested["cross_checks"] = {name: CrossCheck(**with_tuples(check)) for name, check in checks}
         return cls(**with_tuples(fields) | nested)
 
 
@@ -112,6 +141,7 @@ class LogSummary:
     episodes: int
     value_range: tuple[float, float]
     notes: tuple[str, ...] = ()
+    has_propensities: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,6 +149,8 @@ class Results:
     """The policies in the order given, with what produced them. Index it by position or by name.
 
     `covariance` [K, K] is that of the normal errors which give the intervals, and 0 for a policy without one.
+    `logged` is the logging policy's own value, where policies start as its episodes did. `subgroups` are the
+    same results for each group of start states that the option `by` makes.
     """
 
     policies: tuple[PolicyResult, ...]
@@ -126,6 +158,8 @@ class Results:
     settings: dict[str, Any]
     versions: dict[str, str]
     covariance: tuple[tuple[float, ...], ...] | None = None
+    logged: PolicyResult | None = None
+    subgroups: dict[str, Results] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[PolicyResult]:
         return iter(self.policies)
@@ -146,6 +180,16 @@ class Results:
         """The `ok` policy whose interval has the highest lower end; failing that, such a `weak` one."""
         valued = [(p.trust == "ok", p.interval[0], p.value, -i) for i, p in enumerate(self) if p.interval]
         return self[-max(valued)[-1]] if valued else None
+
+    @property
+    def assumption(self) -> str:
+        """What the values rest on, and no log can show."""
+        if self.log.has_propensities:
+            return "The values assume that the logged propensities are right, which no log can show."
+        return (
+            "The values assume that nothing hidden from the observations drove both the logged actions and "
+            "their outcomes, which no log can show."
+        )
 
     @property
     def quantity(self) -> str:

@@ -20,11 +20,13 @@ from torch_ope.dynamics.rollouts import Simulator
 from torch_ope.engine.cache import Cache, code_digest, features_key, policy_key
 from torch_ope.engine.simulation import true_value
 from torch_ope.engine.stages import estimate
+from torch_ope.estimators.episodes import Episodes
 from torch_ope.features.bases import Bases
 from torch_ope.features.basis import Basis
 from torch_ope.features.representation import Representation, name_of
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.repair import Quantity
+from torch_ope.observations import Array
 from torch_ope.options.jobs import EvaluateOptions
 from torch_ope.policies.memory import Carrier
 from torch_ope.policies.target import Target
@@ -34,7 +36,8 @@ from torch_ope.rows.neighbours import Neighbours
 from torch_ope.spaces import Spaces
 from torch_ope.uncertainty.assessment import Estimate, labels
 from torch_ope.uncertainty.decisions import best_probabilities
-from torch_ope.uncertainty.sampling import joint_covariance
+from torch_ope.uncertainty.returns import logged_value
+from torch_ope.uncertainty.sampling import joint_covariance, shared_covariance
 
 VERSIONS = {"torch_ope": __version__, "torch": str(torch.__version__), "gymnasium": gymnasium.__version__}
 
@@ -92,9 +95,8 @@ class Pipeline:
     @property
     def summary(self) -> LogSummary:
         log = self.log
-        return LogSummary(
-            log.source, self.spaces.env, len(log), len(log.first_rows), self.quantity.range, log.notes
-        )
+        sizes, weighted = (len(log), len(log.first_rows)), log.propensities is not None
+        return LogSummary(log.source, self.spaces.env, *sizes, self.quantity.range, log.notes, weighted)
 
     def _bases(self, features: Representation, lenders: list[Target]) -> Bases:
         return Bases(features, lenders, self.log, self.spaces, self.options.seed, self.device)
@@ -166,10 +168,22 @@ class Pipeline:
         return [found[target.name] for target in targets]
 
     def results(self, estimates: list[Estimate], features: Representation) -> Results:
-        found, covariance = _joined(estimates, self.quantity)
         settings = self.settings | {"features": features.name}
         if features.learned:
             settings["training"] = features.learned[0].training
-        return Results(
-            tuple(found), self.summary, settings, dict(VERSIONS), tuple(map(tuple, covariance.tolist()))
-        )
+        return self._from_starts(estimates, np.ones(len(self.log.first_rows), bool), settings)
+
+    def _from_starts(self, estimates: list[Estimate], among: Array, settings: dict[str, Any]) -> Results:
+        """The results from the starts of the episodes flagged in `among`, with what those episodes earned."""
+        found, covariance = _joined(estimates, self.quantity)
+        log, options, logged = self.log, self.options, None
+        if episodes := Episodes.of(log, self.quantity.span):
+            paired = log.clusters is log.episodes and not options.bootstrap
+            logged, error = logged_value(episodes, among, self.quantity, options.delta, paired)
+            logged = replace(logged, logged_covariance=error.variance)
+            for k, each in enumerate(estimates):
+                if each.error:
+                    found[k] = replace(found[k], logged_covariance=shared_covariance(each.error, error))
+        summary = replace(self.summary, episodes=int(among.sum()))
+        matrix = tuple(map(tuple, covariance.tolist()))
+        return Results(tuple(found), summary, settings, dict(VERSIONS), matrix, logged)

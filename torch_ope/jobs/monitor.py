@@ -54,7 +54,8 @@ def _side_by_side(earlier: Results | None, later: Results) -> Results:
     """Results from two states of a log, as one. Their errors count as independent, which widens a lead."""
     if earlier is None:
         return later
-    policies, covariance = [*earlier, *later], block_diag(earlier.covariance, later.covariance)
+    policies = [*(replace(policy, logged_covariance=0.0) for policy in earlier), *later]
+    covariance = block_diag(earlier.covariance, later.covariance)
     values = {i: policy.value for i, policy in enumerate(policies) if policy.value is not None}
     if values:
         ends = *earlier.log.value_range, *later.log.value_range

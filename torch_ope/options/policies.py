@@ -29,6 +29,8 @@ class PolicySpec:
         stack_axis: Where the agent takes a stack of frames that the log has on its first axis: first or last.
         action_units: Whether continuous actions are scaled to [-1, 1], or as-is in the environment's units.
         wrapped: The log was recorded through the agent's RL Zoo wrappers, so none is applied again.
+        inputs: What a function takes in place of tensors: frame for a pandas data frame, or numpy.
+        column: The column of the log's table that holds the policy's actions, in place of a path.
     """
 
     path: str | None = None
@@ -46,6 +48,8 @@ class PolicySpec:
     wrapped: bool | None = None
     stack_axis: str | None = None
     action_units: str | None = None
+    inputs: str | None = None
+    column: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("step", "epsilon", "action_noise", "frame_stack", "time_feature"):
@@ -57,6 +61,8 @@ class PolicySpec:
             check_choice("stack_axis", self.stack_axis, ("first", "last"))
         if self.action_units is not None:
             check_choice("action_units", self.action_units, ("scaled", "as-is"))
+        if self.inputs is not None:
+            check_choice("inputs", self.inputs, ("frame", "numpy"))
         check_number("step", self.step, 0, whole=True)
         check_number("epsilon", self.epsilon, 0, 1)
         check_number("action_noise", self.action_noise, 0)

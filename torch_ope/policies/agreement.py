@@ -16,6 +16,7 @@ from torch_ope.observations import to_tensors
 from torch_ope.options.jobs import TrainOptions
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.formats.action_table import ActionTable
+from torch_ope.policies.formats.data_frames import ColumnPolicy, FramePolicy
 from torch_ope.policies.memory import HISTORY, with_memories
 from torch_ope.policies.mistakes import check_raw, in_action_units, with_known_units
 from torch_ope.policies.recurrent import Recurrent
@@ -79,6 +80,9 @@ def conform(
             target.policy.check_log(log, target.source)
         if log.codebook and isinstance(target.policy, ActionTable):
             target.policy.read(log.codebook)
+    targets = [
+        t.policy.bound(t, log) if isinstance(t.policy, FramePolicy | ColumnPolicy) else t for t in targets
+    ]
     spaces, owner = declared_spaces(targets, environment, log) or _guess(log, targets, device)
     declared, collected = log.spaces is not None, bool(log.spaces and log.spaces.env)
     log = log.conformed(spaces, owner)

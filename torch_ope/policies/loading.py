@@ -16,6 +16,7 @@ from torch_ope.options.signatures import takes
 from torch_ope.policies import runs
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.formats.base import Loaded
+from torch_ope.policies.formats.data_frames import ColumnPolicy
 from torch_ope.policies.formats.file_names import named_step, numbered_step
 from torch_ope.policies.formats.registry import from_file, from_object
 from torch_ope.policies.protocol import Policy
@@ -48,7 +49,8 @@ def load_policies(given: LoadArguments) -> list[Target]:
     """Load each entry in the order given, a folder's checkpoints in step order, under distinct names."""
     policies, device = given.policies, given.device
     defaults = {field.name: getattr(given, field.name) for field in fields(PolicySpec)}
-    single = isinstance(policies, str | Mapping) or callable(policies) or not isinstance(policies, Iterable)
+    single = isinstance(policies, str | Mapping) or not isinstance(policies, Iterable)
+    single = single or callable(policies) or hasattr(policies, "predict")
     entries: list[Any] = [policies] if single else list(policies)  # type: ignore[arg-type]
     if not entries:
         raise InputError("--policies", "none were given", "Name a checkpoint or a run's folder")
@@ -85,10 +87,15 @@ def _load(entry: Any, defaults: dict[str, Any], read: dict[str, Loaded]) -> list
     if unknown := [key for key in entry if key not in (*known, "policy")]:
         raise InputError("--policies", f"'{unknown[0]}' is not an option", f"Use {', '.join(known)}")
     spec = PolicySpec(**options)
-    if (spec.path is None) == (policy is None):
-        raise InputError("--policies", "an entry needs either a path or a policy", "Give exactly one")
+    if sum(source is not None for source in (spec.path, policy, spec.column)) != 1:
+        raise InputError(
+            "--policies", "an entry needs either a path or a policy, or a column", "Give exactly one"
+        )
+    if spec.column is not None:
+        name = str(spec.column)
+        return [_target(Loaded(ColumnPolicy(name)), spec, name, name, None)]
     if spec.path is None:
-        name = type(policy).__name__
+        name = getattr(policy, "__name__", type(policy).__name__) if spec.inputs else type(policy).__name__
         return [_target(from_object(policy, spec), spec, name, name, None)]
 
     path = Path(str(spec.path)).expanduser()

@@ -19,7 +19,7 @@ from torch_ope.results import (
     with_tuples,
 )
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "results.json"
 
 
@@ -48,10 +48,21 @@ def to_json(results: Results) -> str:
 def load_results(path: str | PathLike[str]) -> Results:
     """Read a `results.json`, or the one in a folder."""
     with opened_json(path, FILE_NAME, "a results file", FORMAT) as saved:
-        log = LogSummary(**with_tuples(saved["log"]))
-        policies = tuple(map(PolicyResult.from_fields, saved["policies"]))
-        covariance = _covariance(saved["covariance"], len(policies)) if saved.get("covariance") else None
-        return Results(policies, log, saved["settings"], saved["versions"], covariance)
+        return _results(saved)
+
+
+def _results(saved: dict[str, Any]) -> Results:
+    log = LogSummary(**with_tuples(saved["log"]))
+    policies = tuple(map(PolicyResult.from_fields, saved["policies"]))
+    return Results(
+        policies,
+        log,
+        saved["settings"],
+        saved["versions"],
+        covariance=_covariance(saved["covariance"], len(policies)) if saved.get("covariance") else None,
+        logged=PolicyResult.from_fields(saved["logged"]) if saved.get("logged") else None,
+        subgroups={name: _results(group) for name, group in saved.get("subgroups", {}).items()},
+    )
 
 
 def _covariance(rows: Any, count: int) -> tuple[tuple[float, ...], ...]:

@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from torch_ope.errors import printable
-from torch_ope.results import Bound, LogSummary, PolicyResult, Results
-from torch_ope.uncertainty.decisions import Check, Difference, difference
+from torch_ope.results import Bound, CrossCheck, LogSummary, PolicyResult, Results, Risk
+from torch_ope.uncertainty.decisions import Check, Difference, difference, lead
 
 _COLOURS = {"ok": "green", "weak": "yellow", "unsupported": "red"}
 
@@ -42,7 +42,9 @@ class Printer:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for name in columns:
             table.add_column(
-                name, justify="left" if name in ("policy", "features", "trust") else "right", no_wrap=True
+                name,
+                justify="left" if name in ("policy", "features", "trust", "group", "estimator") else "right",
+                no_wrap=True,
             )
         for row in rows:
             styles = {"trust": _COLOURS.get(str(row.get("trust")), "")}
@@ -84,10 +86,10 @@ def _bound_cell(page: Printer, results: Results, bound: Bound | None) -> str:
     return page.numbers(bound.center, _half_width(bound), between=" ± ")
 
 
-def _cells(page: Printer, results: Results, rank: int, policy: PolicyResult) -> dict[str, str | None]:
+def _cells(page: Printer, results: Results, rank: int | None, policy: PolicyResult) -> dict[str, str | None]:
     truth = policy.truth
     return {
-        "#": "-" if policy.value is None else str(rank),
+        "#": "-" if policy.value is None or rank is None else str(rank),
         "policy": policy.name,
         "step": None if policy.step is None else str(policy.step),
         "value": page.numbers(policy.value),
@@ -98,6 +100,72 @@ def _cells(page: Printer, results: Results, rank: int, policy: PolicyResult) -> 
         "bound": _bound_cell(page, results, policy.bound),
         "trust": policy.trust,
     }
+
+
+def lead_over_logged(results: Results, policy: PolicyResult) -> Difference | None:
+    """None unless both have a value."""
+    if results.logged is None or policy is results.logged or policy.value is None:
+        return None
+    return lead(results, policy, results.logged)
+
+
+def with_logged(results: Results) -> list[PolicyResult]:
+    """The policies, best first, and then the logging policy."""
+    return results.ranked + ([results.logged] if results.logged else [])
+
+
+def cross_check_name(name: str, check: CrossCheck) -> str:
+    return name + " (estimated propensities)" * check.estimated_propensities
+
+
+def _print_cross_checks(page: Printer, results: Results) -> None:
+    rows: list[dict[str, str | None]] = [
+        {
+            "policy": policy.name,
+            "estimator": cross_check_name(name, check),
+            "value": page.numbers(check.value),
+            "interval": page.numbers(*check.interval),
+            "effective episodes": f"{check.effective_sample_size:,.0f}",
+        }
+        for policy in results.ranked
+        for name, check in policy.cross_checks.items()
+    ]
+    if rows:
+        page.say("Cross-checks", "bold")
+        page.table(rows)
+
+
+def risk_cells(page: Printer, risk: Risk) -> dict[str, str | None]:
+    """The median, and the lowest tenth."""
+    at = {level: pair for level, *pair in zip(risk.levels, risk.quantiles, risk.cvar, strict=True)}
+    figures = {"median": at[0.5][0], "10% quantile": at[0.1][0], "10% CVaR": at[0.1][1]}
+    return {name: page.numbers(figure) for name, figure in figures.items()}
+
+
+def _print_risks(page: Printer, results: Results) -> None:
+    if any(policy.risk for policy in results):
+        page.say("Spread of the return", "bold")
+        risks = [(policy.name, policy.risk) for policy in with_logged(results) if policy.risk]
+        page.table([{"policy": name, **risk_cells(page, r), "estimator": r.method} for name, r in risks])
+
+
+def _print_subgroups(page: Printer, results: Results) -> None:
+    rows: list[dict[str, str | None]] = [
+        {
+            "group": name,
+            "episodes": f"{group.log.episodes:,}",
+            "policy": policy.name,
+            "value": page.numbers(policy.value),
+            "interval": page.numbers(*policy.interval or ()),
+            "lead over logged": page.lead(found) if (found := lead_over_logged(group, policy)) else None,
+            "trust": policy.trust,
+        }
+        for name, group in results.subgroups.items()
+        for policy in with_logged(group)
+    ]
+    if rows:
+        page.say("Subgroups of start states", "bold")
+        page.table(rows)
 
 
 def _pick_line(page: Printer, results: Results, pick: PolicyResult) -> str:
@@ -123,8 +191,11 @@ def print_results(results: Results, console: Console | None = None) -> None:
     page = printer_for(results, console)
     page.heading(results.quantity, results.log)
     page.say(f"Features: {results.settings['features']}")
-    page.table([_cells(page, results, rank, policy) for rank, policy in enumerate(results.ranked, 1)])
-    for policy in results.ranked:
+    rows = [_cells(page, results, rank, policy) for rank, policy in enumerate(results.ranked, 1)]
+    page.table(rows + ([_cells(page, results, None, results.logged)] if results.logged else []))
+    for section in (_print_cross_checks, _print_risks, _print_subgroups):
+        section(page, results)
+    for policy in with_logged(results):
         for reason in policy.reasons:
             page.say(f"{policy.name}: {reason}.")
     if results.pick is not None and len(results) > 1:
@@ -132,6 +203,7 @@ def print_results(results: Results, console: Console | None = None) -> None:
     held = "sampling noise and the features' error" if results.covariance else "sampling noise alone"
     page.say(f"The {confidence(results)} interval holds {held}.", "dim")
     page.say(_bound_line(results), "dim")
+    page.say(results.assumption, "dim")
 
 
 def print_check(results: Results, check: Check, console: Console | None = None) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from torch_ope.errors import InputError
 from torch_ope.options.validation import check_number
-from torch_ope.results import PolicyResult, Results
+from torch_ope.results import LOGGED, PolicyResult, Results
 
 _DRAWS = 20_000
 
@@ -57,12 +57,16 @@ def best_probabilities(
 def _called(results: Results, name: str) -> list[PolicyResult]:
     """The policy of that name. Failing that, those whose names only add how they act, as " stochastic"."""
     acting = re.compile(re.escape(name) + r"( stochastic)?( epsilon=\S+)?( noise=\S+)?")
-    return [p for p in results if p.name == name] or [p for p in results if acting.fullmatch(p.name)]
+    found = [p for p in results if p.name == name] or [p for p in results if acting.fullmatch(p.name)]
+    return found or ([results.logged] if name == LOGGED and results.logged else [])
 
 
 def _named(results: Results, name: str, flag: str) -> PolicyResult:
     if len(found := _called(results, name)) != 1:
         names = ", ".join(policy.name for policy in found or results)
+        if name == LOGGED and not found:
+            cause = "these results hold no value of the logging policy"
+            raise InputError(flag, cause, "Evaluate again, on a log of whole episodes and with no --starts")
         raise InputError(flag, f"the results have no policy '{name}'", f"Choose from {names}")
     return found[0]
 
@@ -82,19 +86,30 @@ def _covariance(results: Results) -> tuple[tuple[float, ...], ...]:
     return results.covariance
 
 
+def _between(results: Results, one: PolicyResult, other: PolicyResult) -> float:
+    """The covariance of their errors."""
+    if one is results.logged or other is results.logged:
+        return (other if one is results.logged else one).logged_covariance
+    return _covariance(results)[results.policies.index(one)][results.policies.index(other)]
+
+
 def difference(results: Results, candidate: str, baseline: str | float) -> Difference:
-    """The candidate's value minus the baseline's. The baseline is a policy's name, or a known value."""
-    covariance, value = _covariance(results), 0.0
-    signs: list[tuple[int, int]] = []
-    for sign, side in ((1, _named(results, candidate, "--candidate")), (-1, _baseline(results, baseline))):
+    """The candidate's value minus the baseline's, which is a policy's name, "logged", or a known value."""
+    return lead(results, _named(results, candidate, "--candidate"), _baseline(results, baseline))
+
+
+def lead(results: Results, candidate: PolicyResult, baseline: PolicyResult | float) -> Difference:
+    """As `difference`, for two of the results themselves."""
+    value, signs = 0.0, list[tuple[int, PolicyResult]]()
+    for sign, side in ((1, candidate), (-1, baseline)):
         if isinstance(side, float):
             value += sign * side
         elif side.value is None:
             raise InputError(side.name, "it is unsupported, so it has no value", "Log data closer to it")
         else:
             value += sign * side.value
-            signs.append((sign, results.policies.index(side)))
-    variance = sum(a * b * covariance[i][j] for a, i in signs for b, j in signs)
+            signs.append((sign, side))
+    variance = sum(a * b * _between(results, i, j) for a, i in signs for b, j in signs)
     width = half_width(variance, results.settings["delta"])
     chance = NormalDist().cdf(value / math.sqrt(variance)) if width else (1 + np.sign(value).item()) / 2
     return Difference(value, (value - width, value + width), chance)

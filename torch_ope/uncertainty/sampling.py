@@ -43,12 +43,24 @@ def joint_covariance(errors: list[Error]) -> Tensor:
     return terms @ terms.T + own[:, None] * alike * own
 
 
+def shared_covariance(one: Error, other: Error) -> float:
+    """From their `shared` terms alone."""
+    count = min(len(one.shared), len(other.shared))
+    return (one.shared[:count].cpu() @ other.shared[:count].cpu()).item()
+
+
 def _unbiased(terms: Tensor) -> Tensor:
     """Independent terms, centred and scaled so that their squares sum to the variance of their sum."""
     return (terms - terms.mean()) * math.sqrt(len(terms) / max(len(terms) - 1, 1))
 
 
-def _small_sample_factor(terms: Tensor, most: int, delta: float) -> float:
+def mean_terms(values: Tensor, among: Tensor) -> Tensor:
+    """Each cluster's term in the error of a mean of `values`, one an episode, over those in `among`."""
+    terms = torch.zeros_like(values).masked_scatter_(among, _unbiased(values[among]) / among.sum())
+    return (torch.arange(len(values), device=values.device) % MOST_CLUSTERS).bincount(terms)
+
+
+def small_sample_factor(terms: Tensor, most: int, delta: float) -> float:
     """Student's quantile over the normal one. A few large terms leave few degrees of freedom."""
     shares = (terms.square() / terms.square().sum()).nan_to_num()
     # For n normal terms, the squared shares sum to about 3 / (n + 2).
@@ -63,12 +75,11 @@ def sampling_error(statistics: FitStatistics, delta: float, bootstrap: int) -> E
         statistics.start_values,
         statistics.fitted.weighting.imagined,
     )
-    turns = torch.arange(len(values), device=values.device) % MOST_CLUSTERS
     influences = _unbiased(statistics.influences) * statistics.fitted.scale
-    starts = turns.bincount(_unbiased(values) / len(values))
+    starts = mean_terms(values, torch.ones_like(values, dtype=torch.bool))
     paired = rows.log.clusters is rows.log.episodes and rows.log.start_observations is None
     terms = influences + starts if paired else torch.cat([influences, starts])
-    factor = _small_sample_factor(
+    factor = small_sample_factor(
         terms, min(len(terms), GROUPS, bootstrap) if bootstrap else len(terms), delta
     )
     if bootstrap:

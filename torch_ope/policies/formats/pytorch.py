@@ -130,6 +130,3 @@ FILE = Format[Checkpoint](
     (".pt2", ".safetensors", ".pt", ".pth"),
     ("action_units",),
 )
-OBJECT = Format[Any](
-    "an nn.Module or a function", callable, lambda policy, _: Loaded(policy), (), FILE.options
-)

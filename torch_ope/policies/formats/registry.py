@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_ope.errors import InputError, reading
 from torch_ope.options.policies import PolicySpec
-from torch_ope.policies.formats import action_table, cleanrl, d3rlpy, onnx_graph, pytorch
+from torch_ope.policies.formats import action_table, cleanrl, d3rlpy, data_frames, onnx_graph, pytorch
 from torch_ope.policies.formats.base import Checkpoint, Format, Loaded
 from torch_ope.policies.formats.sb3 import loader as sb3
 
@@ -19,7 +19,8 @@ FILES: tuple[Format[Checkpoint], ...] = (
 )
 OBJECTS: tuple[Format[Any], ...] = (
     sb3.OBJECT,
-    pytorch.OBJECT,
+    data_frames.MODEL,
+    data_frames.FUNCTION,
 )
 _FORMAT_OPTIONS = {option for each in (*FILES, *OBJECTS) for option in each.options}
 
@@ -34,7 +35,7 @@ def format_of(checkpoint: Checkpoint) -> Format[Checkpoint] | None:
 def _refuse_unused(spec: PolicySpec, found: Format[Any], source: object) -> None:
     for option in sorted(_FORMAT_OPTIONS - set(found.options)):
         if spec.normalizer_file if option == "normalizer" else getattr(spec, option):
-            takers = " or ".join(each.name for each in FILES if option in each.options)
+            takers = " or ".join(each.name for each in (*FILES, *OBJECTS) if option in each.options)
             raise InputError(source, f"{option} applies to {takers}", "Leave it out for this policy")
 
 
