@@ -120,6 +120,8 @@ def test_start_states_are_encoded_as_the_log_is(tmp_path):
     for given in (starts, tmp_path / "starts.csv"):
         log = load_log(TABLE, starts=given, **OPTIONS)
         assert_frame_equal(log.codebook.frame(log.starts), starts)
+    log = load_log(TABLE, starts=(later := TABLE[TABLE.patient > "P049"]), **OPTIONS)
+    assert list(log.codebook.frame(log.starts).age) == list(later.age[later.step == 0])
     with pytest.raises(InputError, match="'clinic' is 'west' in data row 1"):
         load_log(TABLE, starts=starts.assign(clinic="west"), **OPTIONS)
 

@@ -9,10 +9,12 @@ BLOCK_ROWS = 4096
 
 
 def all_blocks(log: Transitions) -> Array:
+    """The numbers of all the log's blocks."""
     return np.arange(-(-len(log) // BLOCK_ROWS))
 
 
 def rows_of(blocks: Array, log: Transitions) -> Array:
+    """The numbers of the rows in those blocks."""
     rows = (blocks[:, None] * BLOCK_ROWS + np.arange(BLOCK_ROWS)).ravel()
     return rows[rows < len(log)]
 
@@ -32,10 +34,11 @@ def sampled_blocks(log: Transitions, most: int) -> Array:
 
 
 def dealt(blocks: Array, log: Transitions, hands: int) -> list[Array]:
-    """`blocks` dealt out in turn. Those that open in the same episode stay together."""
+    """`blocks` dealt out in turn into `hands` groups. Those that open in the same episode stay together."""
     _, turns = np.unique(log.clusters[blocks * BLOCK_ROWS], return_inverse=True)
     return [blocks[turns % hands == hand] for hand in range(hands)]
 
 
 def runs(blocks: Array, size: int) -> list[Array]:
+    """`blocks` in consecutive groups of `size`."""
     return [blocks[first : first + size] for first in range(0, len(blocks), size)]

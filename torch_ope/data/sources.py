@@ -85,7 +85,9 @@ def _stored_starts(data: Any, log: Transitions, options: LogOptions) -> Any:
         if "observations" not in arrays:
             raise InputError("--starts", "it has no observations", "Name its columns as the log's")
         return arrays["observations"]
-    other = load_log(data)
+    # Another table is laid out as the log's is.
+    is_table = log.codebook and not (isinstance(data, Path) and holds_arrays(data))
+    other = load_log(data, options.time_limit, columns=options.columns) if is_table else load_log(data)
     if log.codebook and log.codebook.encoded_names and other.codebook:
         return log.codebook.encode(other.codebook.decode(other.starts), other.source)
     return other.starts

@@ -38,6 +38,7 @@ def check_log_path(path: Path) -> None:
 
 
 def save_arrays(arrays: dict[str, Any], path: Path) -> None:
+    """Write named arrays atomically, as `.npz` or HDF5 by the path's suffix."""
     with atomic(path) as partial:
         _WRITERS[path.suffix.lower()](partial, arrays)
 

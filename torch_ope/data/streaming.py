@@ -84,7 +84,7 @@ def derived(columns: Sequence[Column], length: int, read: Callable[[Any], Array]
 
 
 def mapped(column: Column, function: Callable[[Array], Array]) -> Column:
-    """`function` must treat each row by itself."""
+    """The column with `function` applied to its rows, each of which it must treat by itself."""
     return derived([column], len(column), lambda rows: function(column[rows]))
 
 
@@ -111,6 +111,7 @@ def _in_order(rows: Array, cuts: Callable[[Array], Array], read: Callable[[Array
 
 
 def joined(columns: Sequence[Column]) -> Column:
+    """One column after another. If any is on disk, so is the result."""
     if not any(isinstance(column, Stored) for column in columns):
         return np.concatenate(columns)
     firsts = np.cumsum([0, *map(len, columns)])

@@ -65,6 +65,7 @@ def with_resets(log: Transitions, limit: int | None, reading: str) -> tuple[Tran
 
 
 def noting_lost_rows(log: Transitions) -> Transitions:
+    """The log with a note of how many breaks are left in it."""
     if not log.breaks.any() or not log.ordered or any(_LOST in note for note in log.notes):
         return log
     return log.noting(notes=(*log.notes, f"{log.breaks.sum():,} {_LOST}"))
