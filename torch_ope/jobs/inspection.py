@@ -118,7 +118,9 @@ def _is_policy(entry: Any) -> bool:
     path = Path(entry).expanduser()
     if not path.is_file():
         return not _is_log_folder(path) if path.is_dir() else path.suffix.lower() in runs.SUFFIXES
-    return format_of(Checkpoint(path)) not in (None, action_table.FILE)
+    # A log may be far larger than any checkpoint is allowed to be.
+    is_table = path.suffix.lower() in action_table.FILE.suffixes
+    return not is_table and format_of(Checkpoint(path)) not in (None, action_table.FILE)
 
 
 def _write_states(logs: list[Transitions], path: Path) -> int:
