@@ -1,15 +1,16 @@
 """The finite-sample bounds, against their formulas and against true values."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from helpers import literal_fit, random_problem
-from linear_mdps import SCENARIOS, simplex
+from linear_mdps import ACTIONS, SCENARIOS, STATES, random_mdp, simplex
 from scipy.optimize import linprog
 
-from torch_ope import Moments, RidgeEmbedding, certify
+from torch_ope import Moments, RidgeEmbedding, RidgeFit, certify
 from torch_ope.linear.bounds import omega_bound
 from torch_ope.linear.certificate import RIDGES
 
@@ -113,3 +114,35 @@ def test_a_fit_that_diverges_at_its_ridge_has_no_certificate():
 def test_misuse_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         certify(*random_problem(), gamma=0.9, **options)
+
+
+@pytest.mark.parametrize("bound", [RidgeFit.paper_bound, RidgeFit.bound])
+@pytest.mark.parametrize(("length", "paid"), [(1.01, 0.5), (1.0, 1.01), (1.0, -0.01)])
+def test_one_row_in_other_units_is_refused_however_it_arrives(bound, length, paid):
+    phi, next_phi, reward, nu0 = random_problem()
+    phi, reward[0], reward[1] = torch.nn.functional.normalize(phi.float()), 0.0, 1.0
+    assert bound(RidgeEmbedding()(phi, next_phi, reward), nu0, gamma=0.5).isfinite().all()
+    phi[2], reward[2] = length * phi[2], paid
+    streamed = RidgeEmbedding()
+    for rows in torch.arange(60).split(20):
+        streamed.update(phi[rows], next_phi[:, rows], reward[rows])
+    few = RidgeEmbedding()(phi[:3], next_phi[:, :3], reward[:3])
+    sparse = RidgeEmbedding()(phi.to_sparse(), next_phi, reward)
+    for fit in (RidgeEmbedding()(phi, next_phi, reward), streamed.solve(), few, few[0], sparse):
+        with pytest.raises(ValueError, match="certify"):
+            bound(fit, nu0, gamma=0.5)
+    assert all(certify(phi, next_phi, reward, nu0, gamma=0.5))
+
+
+@pytest.mark.parametrize("span", [{"horizon": 2}, {"gamma": 0.5}, {"horizon": 3, "gamma": 0.5}])
+def test_the_bellman_error_restores_a_bound_that_incomplete_features_break(span):
+    # Action 0 pays 2 more than the features say and the others 2 less. The log takes it, and the target never.
+    torch.manual_seed(0)
+    mdp, behaviour = random_mdp(2.0, 8.0), torch.eye(ACTIONS).double()[[0] * STATES]
+    target = behaviour.roll(1, 1)
+    phi, next_phi, reward = mdp.rows(mdp.paths(behaviour, 2000, 10), target)
+    given = phi, next_phi, reward + 2, mdp.start @ mdp.expected(target)
+    truth = replace(mdp, rewards=mdp.rewards - 2).value(target, **span)
+    (plain,), (widened,) = (certify(*given, reward_range=(0, 10), bellman_error=e, **span) for e in (0, 2))
+    assert plain.tight < abs(plain.center - truth)
+    assert widened.tight / 2 < abs(widened.center - truth) <= widened.tight

@@ -9,12 +9,30 @@ import torch
 from torch import Tensor
 
 from torch_ope.linear.covariance import Covariance
+from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.moments import Moments
 
 
 def check_delta(delta: float) -> None:
     if not 0 < delta < 1:
         raise ValueError(f"delta must lie strictly between 0 and 1, not {delta}.")
+
+
+def check_bellman_error(error: float) -> None:
+    if not 0 <= error < math.inf:
+        raise ValueError(f"bellman_error must be finite and at least 0, not {error}.")
+
+
+def check_units(moments: Moments) -> None:
+    """Refuse rows with ‖φ‖ above 1 or a reward outside [0, 1], by more than float32's rounding."""
+    if moments.extremes is None:
+        return
+    longest, highest, deepest = moments.extremes.tolist()
+    if max(longest - 1, highest - 1, deepest) > 1e-5:
+        raise ValueError(
+            f"The bounds assume ‖φ‖ ≤ 1 and rewards in [0, 1], but ‖φ‖ reaches {longest:.6g} and the rewards "
+            f"run from {-deepest:z.6g} to {highest:.6g}. Use torch_ope.certify, which takes any units."
+        )
 
 
 def paper_radius(rows: int, dim: int, ridge: Tensor, omega: float | Tensor, log_events: float) -> Tensor:
@@ -34,6 +52,12 @@ def log_events(rows: int, steps: int | None, delta: float) -> float:
 def noise_radius(information: Tensor, regressions: int, delta: float) -> Tensor:
     """½√(ln det(Σ̂/λ) + 2 ln(T/δ)), which bounds ‖Σ φη‖ in Σ̂⁻¹ for T noises η of range 1 at once."""
     return (information + 2 * math.log(regressions / delta)).sqrt() / 2
+
+
+def approximation_term(rows: int, norms: Tensor, span: Horizon) -> Tensor:
+    """Σ γʰ (1 + √N ‖ν̂_h‖): what each unit of Bellman error adds, from the visits' `norms` [..., T]."""
+    total = norms[..., 0] if span.steps is None else norms @ span.discounts(norms.device)
+    return span.length + math.sqrt(rows) * total
 
 
 @torch.no_grad()

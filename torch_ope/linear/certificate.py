@@ -1,14 +1,15 @@
 """Both bounds in the rewards' own units, with the scaling, ω and λ that the theorems leave to their user."""
 
 import math
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from torch_ope.linear.bounds import check_delta, omega_bound
+from torch_ope.linear.bounds import check_bellman_error, check_delta, omega_bound
 from torch_ope.linear.fit import RidgeFit
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.moments import Moments
@@ -38,6 +39,7 @@ def certificates(
     ridges: tuple[float, ...] = RIDGES,
     omega: float | None = None,
     narrowest: Literal["tight", "paper"] = "tight",
+    bellman_error: float = 0.0,
 ) -> list[Certificate | None]:
     """For each of K policies, at the narrowest of `ridges` at which it does not diverge, if there is one.
 
@@ -47,7 +49,7 @@ def certificates(
     # The scale is chosen from the data too. These shares of δ sum to less than 1 over all exponents.
     exponent = math.ceil(math.log2(longest)) if longest else 0
     delta /= len(ridges) * 2 * (abs(exponent) + 1) * (abs(exponent) + 2)
-    moments, nu0 = moments.scaled(0.5**exponent), nu0.double() * 0.5**exponent
+    moments, nu0 = replace(moments.scaled(0.5**exponent), extremes=None), nu0.double() * 0.5**exponent
     limit = omega_bound(moments, nu0) if omega is None else omega * 2.0**exponent
     span, unit = quantity.span, quantity.highest_reward - quantity.lowest_reward
 
@@ -57,7 +59,8 @@ def certificates(
 
     @cache
     def widths(kind: str, ridge: float) -> list[float]:
-        bound = fit(ridge).bound if kind == "tight" else fit(ridge).paper_bound
+        tight = partial(fit(ridge).bound, bellman_error=bellman_error / (unit or 1.0))
+        bound: Callable[..., Tensor] = tight if kind == "tight" else fit(ridge).paper_bound
         return (unit * bound(nu0, horizon=span.steps, gamma=span.gamma, delta=delta, omega=limit)).tolist()
 
     @cache
@@ -88,13 +91,16 @@ def certify(
     reward_range: tuple[float, float] | None = None,
     ridge: float | None = None,
     narrowest: Literal["tight", "paper"] = "tight",
+    bellman_error: float = 0.0,
 ) -> list[Certificate | None]:
     """One certificate for each policy, from features and rewards in any units. None if its fit diverges.
 
     Shapes are those of `RidgeEmbedding`. `reward_range` is by default that of `reward`. With no `ridge`, λ is
-    chosen for the `narrowest` of the two bounds, and the choice is paid for in δ.
+    chosen for the `narrowest` of the two bounds, and the choice is paid for in δ. A `bellman_error`, in the
+    rewards' units, widens the tight bound to hold for features that are complete only to within that.
     """
     check_delta(delta)
+    check_bellman_error(bellman_error)
     if narrowest not in ("tight", "paper"):
         raise ValueError(f"narrowest must be 'tight' or 'paper', not {narrowest!r}.")
     moments = Moments.of(phi, next_phi[None] if next_phi.ndim == 2 else next_phi, reward)
@@ -110,4 +116,5 @@ def certify(
         longest=phi.to_dense().double().norm(dim=-1).max().item(),
         ridges=RIDGES if ridge is None else (ridge,),
         narrowest=narrowest,
+        bellman_error=bellman_error,
     )

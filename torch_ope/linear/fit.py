@@ -168,6 +168,7 @@ class RidgeFit:
         if self.moments.weighted or self.ridge.ndim or self.ridge <= 0:
             raise ValueError("The bounds need unweighted rows and one ridge above 0 for all features.")
         bounds.check_delta(delta)
+        bounds.check_units(self.moments)
         if omega is None:
             return bounds.omega_bound(self.moments, self._start(nu0))
         if not (torch.as_tensor(omega) >= 0).all():
@@ -187,8 +188,8 @@ class RidgeFit:
 
             Σ_h (H − h + 1) ‖ν̂_h‖ · radius        ‖Σ_h γʰ ν̂_h‖ / (1 − γ) · radius
 
-        The norm is that of Σ̂⁻¹. They assume rewards in [0, 1], ‖φ‖ ≤ 1 and Bellman completeness. With no
-        `omega`, a valid one is taken from the data.
+        The norm is that of Σ̂⁻¹. They assume Bellman completeness, and refuse rewards outside [0, 1] and
+        ‖φ‖ above 1. With no `omega`, a valid one is taken from the data.
         """
         omega, rows = self._omega(nu0, omega, delta), self.moments.rows
         visits, stakes = self.staked_visits(nu0, Horizon.of(horizon, gamma))
@@ -204,15 +205,20 @@ class RidgeFit:
         gamma: float | None = None,
         delta: float = 0.05,
         omega: float | Tensor | None = None,
+        bellman_error: float = 0.0,
     ) -> Tensor:
         """A tighter half-width under the assumptions of `paper_bound`, by self-normalised concentration.
 
             Σ_h (H − h + 1) (‖ν̂_h‖ · ½√(ln det(Σ̂/λ) + 2 ln((H + 1)/δ)) + λω‖Σ̂⁻¹ν̂_h‖₂)
 
-        With `gamma` alone there is one term, as in Theorem 5.3. docs/bounds.md has the proof.
+        With `gamma` alone there is one term, as in Theorem 5.3. Features that are complete only to within
+        `bellman_error` add that times Σ_h γʰ (1 + √N ‖ν̂_h‖). docs/bounds.md has the proof.
         """
-        omega = self._omega(nu0, omega, delta)
-        visits, stakes = self.staked_visits(nu0, Horizon.of(horizon, gamma))
+        omega, span = self._omega(nu0, omega, delta), Horizon.of(horizon, gamma)
+        bounds.check_bellman_error(bellman_error)
+        visits, stakes = self.staked_visits(nu0, span)
+        norms = self.covariance.norm(visits)
         information = self.covariance.log_determinant - len(self.R) * self.ridge.log()
-        noise = self.covariance.norm(visits) @ stakes * bounds.noise_radius(information, len(stakes), delta)
-        return noise + self.ridge * omega * (self.covariance.apply(visits).norm(dim=-1) @ stakes)
+        noise = norms @ stakes * bounds.noise_radius(information, len(stakes), delta)
+        shrinkage = self.ridge * omega * (self.covariance.apply(visits).norm(dim=-1) @ stakes)
+        return noise + shrinkage + bellman_error * bounds.approximation_term(self.moments.rows, norms, span)

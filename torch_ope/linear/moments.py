@@ -17,6 +17,7 @@ class Moments:
 
     gram = Σ φφᵀ [d, d], cross = Σ φφ′ᵀ [d, d] or [K, d, d], reward = Σ rφ [d], features = Σ φ [d], and
     weight = Σ 1. `rows` is N, and `precision` the machine epsilon of the products that were summed.
+    `extremes` [3] are the largest ‖φ‖, r and −r of unweighted rows, by which the bounds check their premises.
     """
 
     gram: Tensor
@@ -27,6 +28,7 @@ class Moments:
     rows: int
     weighted: bool
     precision: float
+    extremes: Tensor | None = None
 
     @classmethod
     def of(cls, phi: Tensor, next_phi: Tensor, reward: Tensor, weights: Tensor | None = None) -> Moments:
@@ -35,6 +37,11 @@ class Moments:
         Products run in the features' precision, but at least float32. `phi` may be a sparse COO tensor.
         """
         check_shapes(phi, next_phi, reward, weights)
+        sums = cls._summed(phi, next_phi, reward, weights)
+        return replace(sums, extremes=_extremes(phi, reward)) if weights is None and len(phi) else sums
+
+    @staticmethod
+    def _summed(phi: Tensor, next_phi: Tensor, reward: Tensor, weights: Tensor | None) -> Moments:
         dtype = product_dtype(phi, next_phi)
         if phi.is_sparse or len(phi) <= CHUNK_ROWS:
             return Design(phi, dtype).moments(next_phi, reward, weights)
@@ -71,6 +78,7 @@ class Moments:
         if self.cross.shape != other.cross.shape:
             shapes = f"{list(self.cross.shape)} and {list(other.cross.shape)}"
             raise ValueError(f"Moments of shapes {shapes} cannot be merged: K and d must be the same.")
+        known = [moments.extremes for moments in (self, other) if moments.extremes is not None]
         return Moments(
             self.gram + other.gram,
             self.cross + other.cross,
@@ -80,6 +88,7 @@ class Moments:
             self.rows + other.rows,
             self.weighted or other.weighted,
             max(self.precision, other.precision),
+            torch.stack(known).amax(0) if known else None,
         )
 
     def __getitem__(self, policies: int | list[int] | None) -> Moments:
@@ -93,8 +102,10 @@ class Moments:
 
     def scaled(self, factor: float | Tensor) -> Moments:
         """The moments of factor · φ."""
+        known = self.extremes
         return replace(
             self,
+            extremes=None if known is None else torch.cat([known[:1] * abs(factor), known[1:]]),
             gram=self.gram * factor**2,
             cross=self.cross * factor**2,
             reward=self.reward * factor,
@@ -137,6 +148,12 @@ class Design:
             rewards, features = (left @ reward.to(dtype)).double(), left.sum(1).to_dense().double()
         weight = gram.new_full((), rows) if weights is None else weights.to(dtype).double().sum()
         return Moments(gram, cross, rewards, features, weight, rows, weights is not None, self._precision)
+
+
+def _extremes(phi: Tensor, reward: Tensor) -> Tensor:
+    phi, reward = phi.detach().to(product_dtype(phi, phi)), reward.detach().double()
+    norms = phi.square().sum(1).to_dense().sqrt() if phi.is_sparse else torch.linalg.vector_norm(phi, dim=1)
+    return torch.stack([norms.max().double(), reward.max(), -reward.min()])
 
 
 def product_dtype(phi: Tensor, next_phi: Tensor) -> torch.dtype:

@@ -77,12 +77,9 @@ def _vacuous(bound: Bound, results: Results) -> bool:
     return 2 * _half_width(bound) > high - low
 
 
-def _bound_cell(page: Printer, results: Results, bound: Bound | None) -> str:
-    """The center of a bound that rules nothing out is of no use."""
-    if bound is None:
-        return "-"
-    if _vacuous(bound, results):
-        return f"±{_half_width(bound):.1e}"
+def _bound_cell(page: Printer, results: Results, bound: Bound | None) -> str | None:
+    if bound is None or _vacuous(bound, results):
+        return None
     return page.numbers(bound.center, _half_width(bound), between=" ± ")
 
 
@@ -177,13 +174,13 @@ def _pick_line(page: Printer, results: Results, pick: PolicyResult) -> str:
 
 
 def _bound_line(results: Results) -> str:
-    line = "The bound assumes Bellman-complete features, and the log's start states and range of rewards"
     low, high = results.log.value_range
     wide = [_vacuous(policy.bound, results) for policy in results if policy.bound]
-    if any(wide):
-        which = "here" if all(wide) else f"for {sum(wide)} of {len(wide)}"
-        line += f"; {which} it is wider than the range of possible values, {low:.4g} to {high:.4g}"
-    return f"{line}."
+    why = f"it is wider than the range of possible values, {low:.4g} to {high:.4g}."
+    if all(wide):
+        return f"The bound is left out: {why}" if wide else "No policy has a bound."
+    line = "The bound assumes Bellman-complete features, and the log's start states and range of rewards."
+    return f"{line} It is left out for {sum(wide)} of {len(wide)}, where {why}" if any(wide) else line
 
 
 def print_results(results: Results, console: Console | None = None) -> None:
