@@ -7,6 +7,7 @@ from .comparison.table import print_comparison as print_comparison
 from .data.sources import load_log as load_log
 from .data.storage import save_log as save_log
 from .data.transitions import Transitions as Transitions
+from .engine.fits import PolicyFit as PolicyFit
 from .errors import InputError as InputError
 from .features.learned import LearnedFeatures as LearnedFeatures
 from .features.learned import load_features as load_features
@@ -17,6 +18,8 @@ from .jobs.callback import EstimateCallback as EstimateCallback
 from .jobs.checks import check_features as check_features
 from .jobs.checks import check_policy as check_policy
 from .jobs.inspection import inspect as inspect
+from .jobs.log_features import LogFeatures as LogFeatures
+from .jobs.log_features import feature_rows as feature_rows
 from .jobs.monitor import Monitor as Monitor
 from .jobs.offline import collect as collect
 from .jobs.offline import evaluate as evaluate

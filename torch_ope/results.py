@@ -1,8 +1,11 @@
 """What an evaluation returns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch_ope.engine.fits import PolicyFit
 
 Trust = Literal["ok", "weak", "unsupported"]
 LOGGED = "logged"
@@ -93,7 +96,7 @@ class Risk:
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyResult:
-    """One policy's estimate. An unsupported policy has no `value`, `interval`, `p_best` or `bound`.
+    """One policy's estimate. An unsupported policy has no `value`, `interval`, `p_best`, `bound` or `fit`.
 
     `logged_covariance` is that of its error with the error of `Results.logged`.
     """
@@ -120,6 +123,14 @@ class PolicyResult:
     stochastic: bool
     epsilon: float
     action_noise: float
+    # As an `InitVar` it survives `replace`, while `==` and `asdict` see only the plain data.
+    if TYPE_CHECKING:
+        fit: PolicyFit | None = None
+    else:
+        fit: InitVar[Any] = None
+
+        def __post_init__(self, fit: Any) -> None:
+            object.__setattr__(self, "fit", fit)
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> PolicyResult:

@@ -136,7 +136,7 @@ def test_one_row_in_other_units_is_refused_however_it_arrives(bound, length, pai
 
 @pytest.mark.parametrize("span", [{"horizon": 2}, {"gamma": 0.5}, {"horizon": 3, "gamma": 0.5}])
 def test_the_bellman_error_restores_a_bound_that_incomplete_features_break(span):
-    # Action 0 pays 2 more than the features say and the others 2 less. The log takes it, and the target never.
+    # Action 0 pays 2 more than the features say and the others 2 less. Only the log takes it.
     torch.manual_seed(0)
     mdp, behaviour = random_mdp(2.0, 8.0), torch.eye(ACTIONS).double()[[0] * STATES]
     target = behaviour.roll(1, 1)

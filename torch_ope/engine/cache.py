@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torch_ope.engine.fits import PolicyFit
 from torch_ope.features.learned import LearnedFeatures
 from torch_ope.features.representation import Part, Representation
 from torch_ope.policies.agent import Agent
@@ -74,11 +75,10 @@ class Cache:
             return None
         (result, own), tensors = kept
         error = None if own is None else Error(tensors["shared"].to(self._device), own, tensors["signature"])
-        return Estimate(PolicyResult.from_fields(result), error)
+        return Estimate(PolicyResult.from_fields(result | {"fit": PolicyFit.read(tensors, "fit.")}), error)
 
     def put(self, key: str, estimate: Estimate) -> None:
-        error = estimate.error
+        error, fit = estimate.error, estimate.result.fit
         fields = [asdict(estimate.result), error and error.own]
-        self.store.put(
-            key, Saved(fields, {"shared": error.shared, "signature": error.signature} if error else {})
-        )
+        tensors = {"shared": error.shared, "signature": error.signature} if error else {}
+        self.store.put(key, Saved(fields, tensors | (fit.tensors("fit.") if fit else {})))

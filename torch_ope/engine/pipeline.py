@@ -18,6 +18,7 @@ from torch_ope.data.transitions import Transitions
 from torch_ope.dynamics.endings import EndingRule
 from torch_ope.dynamics.rollouts import Simulator
 from torch_ope.engine.cache import Cache, code_digest, features_key, policy_key
+from torch_ope.engine.fits import RawFeatures
 from torch_ope.engine.simulation import true_value
 from torch_ope.engine.stages import estimate
 from torch_ope.estimators.episodes import Episodes
@@ -116,6 +117,20 @@ class Pipeline:
         bases, simulator = self._bases(features, targets), self._simulator(features, targets)
         yield from estimate(wanted, bases, simulator, self._neighbours, self.quantity, self.options, advance)
 
+    def _restored(
+        self, saved: dict[Target, Estimate], lenders: list[Target], features: Representation
+    ) -> dict[str, Estimate]:
+        """Saved estimates by name, with their policies' present labels and their fits' features."""
+        found = {}
+        for basis, served in self._bases(features, lenders).of(list(saved)):
+            for target in served:
+                result, raw = saved[target].result, RawFeatures(basis, self.spaces, self.device)
+                result = replace(
+                    result, **labels(target), fit=result.fit and replace(result.fit, features=raw)
+                )
+                found[target.name] = saved[target]._replace(result=result)
+        return found
+
     def _simulator(self, features: Representation, targets: list[Target]) -> Simulator | None:
         options, span = self.options, self.quantity.span
         if features.model is None or not len(self._neighbours.validation):
@@ -150,9 +165,8 @@ class Pipeline:
             assert cached_in is not None
             cache = Cache(cached_in, (context(self.log, self.options, self.device), known), self.device)
             keys = {target.name: key for target in targets if (key := policy_key(target))}
-            for target in targets:
-                if target.name in keys and (kept := cache.get(keys[target.name])):
-                    found[target.name] = kept._replace(result=replace(kept.result, **labels(target)))
+            saved = {t: kept for t in targets if t.name in keys and (kept := cache.get(keys[t.name]))}
+            found = self._restored(saved, targets, features) if saved else {}
         wanted = [target for target in targets if target.name not in found]
         fresh = {
             e.result.name: e for e in self._fresh(targets, wanted, features, stage("Evaluating", len(wanted)))

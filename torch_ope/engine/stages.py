@@ -1,10 +1,12 @@
 """One evaluation's stages in order, from trained networks to each policy's estimate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from torch_ope.dynamics.rollouts import Simulator
+from torch_ope.engine.fits import PolicyFit, RawFeatures
 from torch_ope.estimators.linear_fqi import linear_fqi
-from torch_ope.estimators.protocol import Estimator, Problem
+from torch_ope.estimators.protocol import Estimator, LinearFit, Problem
 from torch_ope.estimators.reweighted import reweighted_fqi
 from torch_ope.features.bases import Bases
 from torch_ope.features.target_actions import TargetActions
@@ -42,8 +44,21 @@ def estimate(
                 own = [imagined.get(target) for target in group]
                 problem = Problem(rows, rows.nu0(), own, quantity, ridge, tuning, advance)
                 fits = _estimator(options, rows)(problem)
-                yield from assess(problem, fits, options.delta, options.bootstrap)
+                raw = RawFeatures(basis, bases.spaces, device)
+                yield from _with_fits(
+                    assess(problem, fits, options.delta, options.bootstrap), fits, problem, raw
+                )
                 del rows, problem, fits
+
+
+def _with_fits(
+    estimates: list[Estimate], fits: Sequence[object], problem: Problem, features: RawFeatures
+) -> Iterator[Estimate]:
+    for each, fit, nu0 in zip(estimates, fits, problem.nu0, strict=True):
+        if isinstance(fit, LinearFit) and each.result.value is not None:
+            kept = PolicyFit.of(fit.found.fit, nu0, problem.quantity.span, features)
+            each = each._replace(result=replace(each.result, fit=kept))
+        yield each
 
 
 def _groups(targets: list[Target], size: int) -> list[list[Target]]:

@@ -124,6 +124,7 @@ class Bases:
                 cause = "they see the observation alone, but a recurrent policy also acts on its memory"
                 raise InputError(self._name, cause, "Use --features learned, alone or joined with them")
             frozen, joint = Frozen(part.network, self._name), sees_actions(part.network)
+            frozen.gradients = True
             if joint and isinstance(space := self.spaces.action, Joint):
                 return _Source(partial(_in_raw_actions, frozen, space), self._name, joint, None)
             return _Source(frozen, self._name, joint, None)

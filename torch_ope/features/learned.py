@@ -68,7 +68,7 @@ class LearnedFeatures:
             raise InputError(self.source, f"it does not match this job: {difference}", _TRAIN_AGAIN)
         for target in targets if shape.encoder else targets[:1]:
             with suppress(InputError, RuntimeError):
-                network = shape.network(target, device, finetune=False).eval()
+                network = shape.network(target, device, finetune=False).eval().requires_grad_(False)
                 network.load_state_dict(self.weights)
                 if not isinstance(network.encoder, AgentEncoder) or network.encoder.is_as_signed():
                     return network

@@ -18,6 +18,10 @@ _FEW_FACTORS = 4
 def _outer(factors: Tensor, psi: Tensor, out: Tensor) -> None:
     """Write each row's `factors` [K, N, m] ⊗ `psi` [N, p] into `out` [K, N, m·p]."""
     blocks = out.unflatten(-1, (factors.shape[-1], psi.shape[-1]))
+    if psi.requires_grad:
+        # Autograd cannot follow `out=`.
+        blocks.copy_(factors[..., None] * psi[:, None])
+        return
     if not psi.is_cpu or factors.shape[-1] > _FEW_FACTORS:
         torch.mul(factors[..., None], psi[:, None], out=blocks)
         return

@@ -81,7 +81,8 @@ class Series:
                 self.features = self._ready[1]
             found = self._ready[0].estimates(targets, self._ready[1], stage)
         self._earlier, self._generation = known[:: -(-len(known) // _REMEMBERED)], generation
-        return found
+        # A run's fits would pile up, and a live network's weights move on from under them.
+        return [each._replace(result=replace(each.result, fit=None)) for each in found]
 
     def results(self, estimates: list[Estimate]) -> Results:
         assert self._ready is not None

@@ -105,7 +105,7 @@ class Moments:
         known = self.extremes
         return replace(
             self,
-            extremes=None if known is None else torch.cat([known[:1] * abs(factor), known[1:]]),
+            extremes=None if known is None else torch.cat([(known[:1] * factor).abs(), known[1:]]),
             gram=self.gram * factor**2,
             cross=self.cross * factor**2,
             reward=self.reward * factor,

@@ -67,6 +67,7 @@ def replacing(folder: Path, earlier: Iterable[str] = ()) -> Iterator[Path]:
 def _write_files(results: Results, folder: Path) -> None:
     """Write all the outputs but TensorBoard's events."""
     (folder / results_file.FILE_NAME).write_text(results_file.to_json(results), encoding="utf-8")
+    results_file.write_fits(results, folder)
     (folder / page.FILE_NAME).write_text(page.to_html(results), encoding="utf-8")
     figure = plots.estimates(results)
     for name in _PLOTS:
@@ -74,13 +75,13 @@ def _write_files(results: Results, folder: Path) -> None:
 
 
 def save_results(results: Results, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
-    """Write `results.json`, `report.html`, the plot and TensorBoard events, in place of earlier ones.
+    """Write `results.json`, its fits, `report.html`, the plot and TensorBoard events over earlier ones.
 
     Another program's files of the same names are replaced only with `overwrite`.
     """
     folder = Path(folder).expanduser()
     check_results_folder(folder, overwrite)
-    with replacing(folder, tensorboard.EVENT_FILES) as partial:
+    with replacing(folder, (*tensorboard.EVENT_FILES, results_file.FITS_NAME)) as partial:
         _write_files(results, partial)
         tensorboard.write_events(results, partial)
 

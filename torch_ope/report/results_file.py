@@ -1,15 +1,17 @@
-"""`results.json`."""
+"""`results.json`, and the fits beside it."""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 
+from torch_ope.engine.fits import PolicyFit
 from torch_ope.errors import InputError, reading
 from torch_ope.results import (
     LogSummary,
@@ -21,10 +23,17 @@ from torch_ope.results import (
 
 FORMAT = 2
 FILE_NAME = "results.json"
+FITS_FORMAT = 1
+FITS_NAME = "torch_ope_fits.safetensors"
 
 
 def strict_json(fields: dict[str, Any]) -> str:
     return json.dumps(fields, indent=2, allow_nan=False, default=plain) + "\n"
+
+
+def _check_format(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise InputError(path, f"its format, {found}, is newer than this release", "Upgrade torch_ope")
 
 
 @contextmanager
@@ -34,9 +43,7 @@ def opened_json(given: str | PathLike[str], name: str, kind: str, newest: int) -
     path = path / name if path.is_dir() else path
     with reading(path, kind):
         saved = json.loads(path.read_bytes())
-        if saved["format"] > newest:
-            cause = f"its format, {saved['format']}, is newer than this release"
-            raise InputError(path, cause, "Upgrade torch_ope")
+        _check_format(path, saved["format"], newest)
         yield saved
 
 
@@ -45,10 +52,38 @@ def to_json(results: Results) -> str:
     return strict_json({"format": FORMAT, "quantity": results.quantity, "pick": pick, **asdict(results)})
 
 
+def _identity(policies: tuple[PolicyResult, ...]) -> str:
+    """What ties a file of fits to its results, which another evaluation may since have replaced."""
+    return json.dumps([(policy.name, policy.value) for policy in policies])
+
+
+def write_fits(results: Results, folder: Path) -> None:
+    """Policy k's tensors are named as in `k.Sigma`. With no fits, nothing is written."""
+    fits = (policy.fit.tensors(f"{k}.") for k, policy in enumerate(results) if policy.fit)
+    if tensors := {name: tensor.clone() for own in fits for name, tensor in own.items()}:
+        about = {"format": FITS_FORMAT, "policies": _identity(results.policies)}
+        (folder / FITS_NAME).write_bytes(safetensors.torch.save(tensors, {"torch_ope": json.dumps(about)}))
+
+
+def _with_fits(policies: tuple[PolicyResult, ...], path: Path) -> tuple[PolicyResult, ...]:
+    if not path.exists():
+        return policies
+    with reading(path, "a file of fits"), safetensors.safe_open(path, "pt") as file:
+        about = json.loads(file.metadata()["torch_ope"])
+        _check_format(path, about["format"], FITS_FORMAT)
+        if about["policies"] != _identity(policies):
+            return policies
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return tuple(replace(each, fit=PolicyFit.read(tensors, f"{k}.")) for k, each in enumerate(policies))
+
+
 def load_results(path: str | PathLike[str]) -> Results:
-    """Read a `results.json`, or the one in a folder."""
+    """Read a `results.json`, or the one in a folder, with any fits that were saved beside it."""
+    given = Path(path).expanduser()
     with opened_json(path, FILE_NAME, "a results file", FORMAT) as saved:
-        return _results(saved)
+        results = _results(saved)
+    fits = (given if given.is_dir() else given.parent) / FITS_NAME
+    return replace(results, policies=_with_fits(results.policies, fits))
 
 
 def _results(saved: dict[str, Any]) -> Results:
