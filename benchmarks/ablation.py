@@ -17,7 +17,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-model-error": {"model_error": 0.0},
     "no-off-log-error": {"off_log_error": 0.0},
     "no-alternative-fits": {"learned_sensitivity": 0.0},
-    "no-one-step-error": {"one_step_error": 0.0},
     "no-margin": {"margin": 1e9},
     "no-disagreement-noise": {"disagreement_noise": 0.0},
     "whole-noise": {"noisy_error": 1e-9},

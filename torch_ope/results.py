@@ -188,8 +188,8 @@ class Results:
 
     @property
     def pick(self) -> PolicyResult | None:
-        """The `ok` policy whose interval has the highest lower end; failing that, such a `weak` one."""
-        valued = [(p.trust == "ok", p.interval[0], p.value, -i) for i, p in enumerate(self) if p.interval]
+        """The policy that is highest halfway between its value and its interval's lower end."""
+        valued = [(p.interval[0] + (p.value or 0.0), -i) for i, p in enumerate(self) if p.interval]
         return self[-max(valued)[-1]] if valued else None
 
     @property

@@ -40,7 +40,7 @@ class Tuning:
     # left.
     floor_quantile: float = 0.01
     # An outcome gets its whole predicted noise from this standardised error up. Lower suits noisier tasks.
-    noisy_error: float = 0.5
+    noisy_error: float = 0.25
     # The multiple of the members' disagreement that is added as noise. More spreads rollouts out, off the
     # log.
     disagreement_noise: float = 1.5
@@ -63,11 +63,11 @@ class Tuning:
     # The interval's multiples of each measured error. Larger ones cover more often, and say less.
     learned_sensitivity: float = 1.75
     fixed_sensitivity: float = 3.0
-    one_step_error: float = 1.0
+    one_step_error: float = 0.5
     off_log_error: float = 1.0
     # The model's error nears this share of the value at stake, and is half that at this disagreement.
-    model_error: float = 0.23
-    telling_disagreement: float = 0.025
+    model_error: float = 0.12
+    telling_disagreement: float = 0.01
 
     def for_log(self, rows: int) -> Tuning:
         """The same with fewer rounds for a small log, which has less to teach."""

@@ -57,7 +57,7 @@ def _with_imagined(problem: Problem, weighting: Weighting, imagined: Imagined) -
     sums = ImaginedSums(rows.moments(), problem.quantity.including(rows.reward))
     if (found := _first_fit(problem, replace(weighting, imagined=sums, share=1 / 2))) is None:
         return replace(weighting, imagined=sums, share=problem.tuning.largest_share)
-    trust, errors = imagined.model_trust(problem.rows, policy, found.fit.q_weights(gamma=span.matching_gamma))
+    trust = imagined.model_trust(problem.rows, policy, found.fit.q_weights(gamma=span.matching_gamma))
     share = min(trust + (1 - trust) * imagined.coverage.unseen_steps, problem.tuning.largest_share)
     weighting = replace(weighting, imagined=sums, share=share)
 
@@ -65,7 +65,7 @@ def _with_imagined(problem: Problem, weighting: Weighting, imagined: Imagined) -
     influences = share * rows.influences(Influence.of(fit, problem.nu0[policy], span))
     each = imagined.rollouts.episodes.bincount(influences)
     variance = (len(each) * each.var()).item()
-    return replace(weighting, imagined=sums._replace(variance=variance, model_errors=errors, trust=trust))
+    return replace(weighting, imagined=sums._replace(variance=variance))
 
 
 def _towards_occupancy(problem: Problem, weighting: Weighting) -> Weighting:

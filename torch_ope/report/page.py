@@ -100,7 +100,7 @@ def _decision(results: Results, show: Printer) -> Iterable[str]:
     yield f"Its estimate is {show.numbers(pick.value)} ({show.numbers(*pick.interval or ())})."
     others = [policy.name for policy in results.ranked if policy.value is not None and policy is not pick]
     if others:
-        yield f"Among the {pick.trust} estimates, its interval has the highest lower end."
+        yield f"It is {pick.trust}, and the highest halfway between its value and its interval's lower end."
     if pick.trust != "ok":
         yield "No estimate is ok, so read the findings below before acting on this one."
     for other in others[:1] if results.covariance else ():

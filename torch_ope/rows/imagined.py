@@ -28,15 +28,12 @@ _CHECKED_ROLLOUTS = 32
 class ImaginedSums(NamedTuple):
     """Imagined rows' moments at a total weight of 1, and the values that their rewards and the log's allow.
 
-    `variance` is what the rollouts' noise adds to the estimate's. The rest is as `Imagined.model_trust`
-    gives.
+    `variance` is what the rollouts' noise adds to the estimate's.
     """
 
     moments: Moments
     quantity: Quantity
     variance: float = 0.0
-    trust: float = 0.0
-    model_errors: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,8 +85,8 @@ class Imagined:
             torch.cat(phi), torch.cat(next_phi).mul_(rollouts.live[:, None]), rollouts.rewards, weights
         )
 
-    def model_trust(self, rows: FeatureRows, policy: int, q_weights: Tensor) -> tuple[float, Tensor | None]:
-        """How much to trust the model, from 0 to 1, and its error on each validation row.
+    def model_trust(self, rows: FeatureRows, policy: int, q_weights: Tensor) -> float:
+        """How much to trust the model, from 0 to 1, by its errors on the validation rows.
 
         Trust is 1 − Σ|y − ŷ| / Σ|y − Q̂(s, a)|, where y = r + γV̂(s′), and ŷ is the same for the model's step.
         Noise in the task is in both sums, so a model earns little where there is much of it.
@@ -123,5 +120,5 @@ class Imagined:
             weights = agreement(choice(observations), actions, rows.actions.variances[policy]).double()
             errors, fitted = (real - imagined).abs(), basis.logged(observations, actions).double() @ q_weights
             ratio = (weights @ errors) / (weights @ (real - fitted).abs())
-            return (1 - ratio).nan_to_num(0.0).clamp(0, 1).item(), errors
-        return 0.0, None
+            return (1 - ratio).nan_to_num(0.0).clamp(0, 1).item()
+        return 0.0

@@ -45,8 +45,9 @@ def approximation_error(statistics: FitStatistics, gaps: dict[str, float], sampl
     bellman *= bellman > _ROUNDING * math.sqrt(q_square)
     inexact = rows.trained or bellman > 0 or imagined is not None
     coverage = imagined.coverage if imagined else one_step_coverage(statistics) if inexact else Coverage()
-    own += _one_step(statistics, bellman) ** 2
-    own += (_model_error(statistics, imagined) if imagined else _off_the_log(statistics, coverage)) ** 2
+    own += (
+        _model_error(statistics, imagined) if imagined else _feature_error(statistics, bellman, coverage)
+    ) ** 2
     if "log alone" in gaps:
         # A fit to the log alone is no check on steps that the log lacks.
         gaps = gaps | {"log alone": gaps["log alone"] * (1 - coverage.unseen_steps)}
@@ -55,36 +56,25 @@ def approximation_error(statistics: FitStatistics, gaps: dict[str, float], sampl
     return Approximation(Error(shared, own), inexact, incompleteness, coverage)
 
 
-def _one_step(statistics: FitStatistics, bellman: float) -> float:
-    """From the one-step errors of the model and of the features, each by its share of the fit."""
-    weighting, model = statistics.fitted.weighting, 0.0
-    if weighting.imagined and weighting.imagined.model_errors is not None:
-        model = (statistics.validation_weights @ weighting.imagined.model_errors).item()
-    each = math.hypot(weighting.share * model, (1 - weighting.share) * bellman / 2)
-    averaged = math.sqrt(1 / statistics.episodes + 1 / _MOST_EPISODES)
-    return statistics.problem.tuning.one_step_error * statistics.steps * each * averaged
-
-
 def _model_error(statistics: FitStatistics, imagined: Imagined) -> float:
     """From the ensemble's disagreement along the rollouts, and their steps that are unseen or cut off."""
     tuning, length = statistics.problem.tuning, statistics.problem.quantity.span.length
-    in_doubt = length * imagined.disagreement / (imagined.disagreement + tuning.telling_disagreement)
+    in_doubt = length * imagined.disagreement**2 / (imagined.disagreement**2 + tuning.telling_disagreement**2)
     unseen = length * max(imagined.coverage.unseen_steps - _USUAL_UNSEEN, 0)
     off_the_log = tuning.off_log_error * math.hypot(unseen / 4, imagined.steps_off_the_log / 2)
     steps = math.hypot(tuning.model_error * in_doubt, off_the_log)
     return statistics.fitted.weighting.share * imagined.simulator.stake * steps
 
 
-def _off_the_log(statistics: FitStatistics, coverage: Coverage) -> float:
-    """At a step unlike the log, the reward could be any that it shows.
-
-    After a stray step, so could the value.
-    """
-    problem = statistics.problem
+def _feature_error(statistics: FitStatistics, bellman: float, coverage: Coverage) -> float:
+    """With no model: from the one-step Bellman error, and from the steps that are unlike the log."""
+    problem, averaged = statistics.problem, math.sqrt(1 / statistics.episodes + 1 / _MOST_EPISODES)
+    one_step = problem.tuning.one_step_error * statistics.steps * bellman * averaged
+    # At an unseen step the reward could be any that the log shows. After a stray one, so could the value.
     unseen_steps = max(coverage.unseen_steps - _USUAL_UNSEEN, 0) * problem.quantity.span.length
     rewards = unseen_steps * float(problem.rows.log.rewards.std())
     values = coverage.stray_episodes * math.sqrt(statistics.q_moments[1])
-    return problem.tuning.off_log_error * math.hypot(rewards, values)
+    return math.hypot(one_step, problem.tuning.off_log_error * math.hypot(rewards, values))
 
 
 def _sensitivity(statistics: FitStatistics, gaps: dict[str, float], noise: float) -> Tensor:
