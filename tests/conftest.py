@@ -44,5 +44,6 @@ def cartpole_log(tmp_path_factory):
 
 @pytest.fixture
 def brief_training(monkeypatch):
-    """The default effort, cut to about a second."""
-    monkeypatch.setitem(EFFORTS, "default", BRIEF)
+    """The usual efforts, cut to about a second."""
+    for effort in ("fast", "default"):
+        monkeypatch.setitem(EFFORTS, effort, BRIEF)

@@ -123,7 +123,7 @@ def test_features_take_nothing_from_held_out_episodes(monkeypatch):
 
 
 def test_training_that_only_memorises_noise_is_cut_short(monkeypatch):
-    monkeypatch.setitem(EFFORTS, "default", replace(EFFORTS["fast"], rounds=632, model_rounds=632))
+    monkeypatch.setitem(EFFORTS, "default", replace(EFFORTS["fast"], rounds=20, model_rounds=632))
     rng = np.random.default_rng(0)
     states, following = rng.normal(size=(2, 600, 12))
     noise = torch_ope.Transitions(

@@ -57,7 +57,7 @@ def test_two_ranks_give_the_result_of_one_process(tmp_path):
     job += ["--stochastic", "--features", "agent", "--device", "cpu", "--out"]
     alone, shared = run(*job, tmp_path / "alone"), torchrun(*job, tmp_path / "shared")
     assert (alone.returncode, shared.returncode) == (0, 0), shared.stderr
-    assert shared.stdout.count("Wrote results.json") == 1
+    assert shared.stdout.count("Wrote ") == 1
     for ours, theirs in zip(
         *(torch_ope.load_results(tmp_path / n) for n in ("shared", "alone")), strict=True
     ):

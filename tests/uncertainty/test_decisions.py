@@ -64,11 +64,10 @@ def test_a_known_value_is_a_baseline_without_error(results):
     )
 
 
-def test_the_pick_has_the_highest_lower_end_and_is_ok_if_any_is(results):
-    risky = changed(results, "poor", value=9.0, interval=(0.0, 18.0))
+def test_the_pick_weighs_the_value_against_its_lower_end(results):
+    risky = changed(results, "poor", value=5.0, interval=(0.0, 10.0))
     assert risky.ranked[0].name == "poor" and risky.pick.name in ("[b]best", "close")
-    assert changed(results, "poor", interval=(8.0, 9.0)).pick.name == "poor"
-    assert changed(results, "poor", interval=(8.0, 9.0), trust="weak").pick.name != "poor"
+    assert changed(results, "poor", value=12.0, interval=(0.0, 24.0), trust="weak").pick.name == "poor"
     assert lost(replace(results, policies=results.policies[:1]), "poor").pick is None
 
 
