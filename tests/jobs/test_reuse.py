@@ -119,7 +119,7 @@ def test_a_recorded_training_step_gives_the_same_network(monkeypatch):
     class Noted(loop.WhitenedAdam):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            optimizers.append([*rates, *self.buffers()])
+            optimizers.append([*arguments[0], *self.buffers()])
 
     def traced(work):
         before = [tensor.clone() for tensor in optimizers[-1]]
