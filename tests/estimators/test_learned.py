@@ -212,3 +212,13 @@ def test_a_policy_that_the_model_may_lead_back_into_a_narrow_log_is_not_ok():
     against, along, first_cost = against_and_along(lambda s, a: 0.7 * s + 0.3 * a)
     assert against.value == pytest.approx(-first_cost / (1 - 0.9 * 0.16), rel=0.05)
     assert along.trust != "ok" and "unlike any in the log" in along.reasons[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"imagine": False}])
+def test_a_horizon_that_cuts_nothing_off_loses_no_late_reward(options):
+    # Each episode has eight steps, and the last pays its action.
+    step, rng = np.tile(np.arange(8.0), 500)[:, None], np.random.default_rng(0)
+    actions, last = rng.integers(2, size=4000), step[:, 0] == 7
+    log = Transitions(step, actions, actions * last, step + 1, last, 0 * last)
+    (result,) = evaluate(log, lambda s: torch.ones(len(s), dtype=torch.long), horizon=8, **options)
+    assert result.value == pytest.approx(1, abs=0.06)

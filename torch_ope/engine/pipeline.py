@@ -40,6 +40,9 @@ from torch_ope.uncertainty.decisions import best_probabilities
 from torch_ope.uncertainty.returns import logged_value
 from torch_ope.uncertainty.sampling import joint_covariance, shared_covariance
 
+# So many episodes end at exactly the longest length only if the task stops there.
+_FEWEST_FULL, _LEAST_FULL_SHARE = 10, 0.1
+_SLACK = 3
 VERSIONS = {"torch_ope": __version__, "torch": str(torch.__version__), "gymnasium": gymnasium.__version__}
 
 
@@ -67,6 +70,22 @@ def _settings(options: EvaluateOptions, device: torch.device) -> dict[str, Any]:
     return copy.deepcopy(settings | functions) | {"effort": str(options.effort)}
 
 
+def _solved_over(span: Horizon, log: Transitions) -> Horizon:
+    """`span`, or a longer one if the task itself ends every episode within it, as one of fixed stages does.
+
+    M̂ keeps time only roughly, so a horizon that cuts nothing off would still lose some of the last rewards.
+    """
+    if span.steps is None:
+        return span
+    lengths = np.bincount(log.episodes)
+    longest = int(lengths.max())
+    ended = log.terminated[lengths.cumsum()[lengths == longest] - 1]
+    is_built_in = ended.all() and len(ended) >= max(_FEWEST_FULL, _LEAST_FULL_SHARE * len(lengths))
+    if not (is_built_in and 1 < longest <= span.steps):
+        return span
+    return Horizon(max(span.steps, _SLACK * longest), span.gamma, ends_by=longest)
+
+
 def context(log: Transitions, options: EvaluateOptions, device: torch.device) -> tuple[Any, ...]:
     """All that an estimate depends on, but for its policy and its features."""
     return log.digest, _settings(options, device), VERSIONS, code_digest()
@@ -85,7 +104,8 @@ class Pipeline:
     ) -> None:
         self.log, self.spaces, self.environment = log, spaces, environment
         self.options, self.device = options, device
-        self.quantity = Quantity.of(Horizon.of(options.horizon, options.gamma), torch.as_tensor(log.rewards))
+        self.span = Horizon.of(options.horizon, options.gamma)
+        self.quantity = Quantity.of(_solved_over(self.span, log), torch.as_tensor(log.rewards))
         self._neighbours = Neighbours(log, spaces, device)
         self._rule = None if options.terminates is None else EndingRule(options.terminates, log, device)
 
@@ -132,7 +152,7 @@ class Pipeline:
         return found
 
     def _simulator(self, features: Representation, targets: list[Target]) -> Simulator | None:
-        options, span = self.options, self.quantity.span
+        options, span = self.options, self.span
         if features.model is None or not len(self._neighbours.validation):
             return None
         model = features.model.network(self.spaces, self.device)
@@ -142,7 +162,7 @@ class Pipeline:
         )
 
     def truth(self, target: Target) -> Truth | None:
-        options, span = self.options, self.quantity.span
+        options, span = self.options, self.span
         if not options.rollouts or self.environment is None or ranks.rank():
             return None
         return true_value(self.environment, target, span, options.rollouts, options.seed, self.device)
@@ -191,7 +211,7 @@ class Pipeline:
         """The results from the starts of the episodes flagged in `among`, with what those episodes earned."""
         found, covariance = _joined(estimates, self.quantity)
         log, options, logged = self.log, self.options, None
-        if episodes := Episodes.of(log, self.quantity.span):
+        if episodes := Episodes.of(log, self.span):
             paired = log.clusters is log.episodes and not options.bootstrap
             logged, error = logged_value(episodes, among, self.quantity, options.delta, paired)
             logged = replace(logged, logged_covariance=error.variance)

@@ -9,10 +9,14 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Horizon:
-    """Σ γʰ r_h over `steps` rewards (the paper's H + 1), or over all of them if `steps` is None."""
+    """Σ γʰ r_h over `steps` rewards (the paper's H + 1), or over all of them if `steps` is None.
+
+    `ends_by` is a number of steps within which every episode is known to end.
+    """
 
     steps: int | None
     gamma: float
+    ends_by: int | None = None
 
     @classmethod
     def of(cls, horizon: int | None, gamma: float | None) -> Horizon:
@@ -29,7 +33,8 @@ class Horizon:
         """Σ γʰ: the value of earning 1 at every step."""
         if self.steps is None:
             return 1 / (1 - self.gamma)
-        return self.steps if self.gamma == 1 else (1 - self.gamma**self.steps) / (1 - self.gamma)
+        steps = self.ends_by or self.steps
+        return steps if self.gamma == 1 else (1 - self.gamma**steps) / (1 - self.gamma)
 
     @property
     def matching_gamma(self) -> float:
