@@ -1,10 +1,13 @@
-"""Each reader's time and memory, beside what its own library needs for the raw arrays."""
+"""Each reader's CPU time and memory, beside the time of its format's own library. It runs on Linux."""
 
 import argparse
+import base64
+import json
+import multiprocessing
 import pickle
+import re
 import tempfile
 import time
-import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +20,7 @@ from gymnasium.spaces import Box
 from metrics import show
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
-from pyarrow import csv, parquet
+from pyarrow import csv, ipc, parquet
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import save_to_pkl
 
@@ -59,8 +62,10 @@ def _write_hdf5(arrays: Arrays, path: Path) -> None:
 
 
 def _read_hdf5(path: Path) -> Arrays:
+    found: Arrays = {}
     with h5py.File(path) as file:
-        return {name: file[name][()] for name in file}
+        file.visititems(lambda name, item: found.update({name: item[()]} if hasattr(item, "shape") else {}))
+    return found
 
 
 def _write_d3rlpy(arrays: Arrays, path: Path) -> None:
@@ -78,13 +83,13 @@ def _write_minari(arrays: Arrays, path: Path) -> None:
     storage.update_metadata({"dataset_id": "log-v0", "minari_version": minari.__version__})
     storage.update_episodes(
         EpisodeBuffer(
-            observations=np.concatenate([each["observations"], each["next_observations"][-1:]]),
+            observations=seen,
             actions=each["actions"],
             rewards=each["rewards"],
             terminations=each["terminals"],
             truncations=each["timeouts"],
         )
-        for each in _episodes(arrays)
+        for each, seen in zip(_episodes(arrays), _with_last_observations(arrays), strict=True)
     )
 
 
@@ -96,6 +101,75 @@ def _write_buffer(arrays: Arrays, path: Path) -> None:
         getattr(buffer, name)[:rows, 0] = stored[name]
     buffer.pos = rows
     save_to_pkl(path, buffer)
+
+
+def _write_rllib(arrays: Arrays, path: Path) -> None:
+    names = {"actions": "actions", "rewards": "rewards", "terminateds": "terminals", "truncateds": "timeouts"}
+    with path.open("w") as file:
+        for number, each in enumerate(_episodes(arrays)):
+            batch = {"type": "SampleBatch", "eps_id": [number] * _LENGTH, "t": list(range(_LENGTH))}
+            for name, ours in (("obs", "observations"), ("new_obs", "next_observations")):
+                batch[name] = base64.b64encode(pa.compress(pickle.dumps(each[ours]), "lz4")).decode()
+            print(json.dumps(batch | {name: each[ours].tolist() for name, ours in names.items()}), file=file)
+
+
+def _read_rllib(path: Path) -> None:
+    with path.open() as file:
+        for batch in map(json.loads, file):
+            for name in ("obs", "new_obs"):
+                pickle.loads(pa.input_stream(pa.py_buffer(base64.b64decode(batch[name])), "lz4").read())
+
+
+def _with_last_observations(arrays: Arrays) -> list[Any]:
+    return [
+        np.concatenate([each["observations"], each["next_observations"][-1:]]) for each in _episodes(arrays)
+    ]
+
+
+def _write_imitation(arrays: Arrays, path: Path) -> None:
+    def by_episode(steps: Any, length: int) -> Any:
+        cells = pa.FixedSizeListArray.from_arrays(steps.ravel(), steps.shape[1]) if steps.ndim > 1 else steps
+        return pa.ListArray.from_arrays(np.arange(0, len(steps) + 1, length), cells)
+
+    columns = {
+        "obs": by_episode(np.concatenate(_with_last_observations(arrays)), _LENGTH + 1),
+        "acts": by_episode(arrays["actions"], _LENGTH),
+        "rews": by_episode(arrays["rewards"], _LENGTH),
+        "terminal": arrays["terminals"][::_LENGTH],
+    }
+    path.mkdir()
+    (path / "dataset_info.json").write_text(json.dumps({"features": dict.fromkeys(columns)}))
+    with ipc.new_stream(path / "data-0.arrow", (table := pa.table(columns)).schema) as file:
+        file.write(table)
+
+
+def _write_robomimic(arrays: Arrays, path: Path) -> None:
+    names = {"obs/state": "observations", "next_obs/state": "next_observations", "dones": "terminals"}
+    names |= {"actions": "actions", "rewards": "rewards"}
+    episodes = enumerate(_episodes(arrays))
+    _write_hdf5(
+        {f"data/demo_{n}/{name}": each[ours] for n, each in episodes for name, ours in names.items()}, path
+    )
+
+
+def _write_parts(arrays: Arrays, path: Path) -> None:
+    parquet.write_to_dataset(
+        _table(arrays), path, max_rows_per_file=30_000, row_group_size=30_000, use_threads=False
+    )
+
+
+def _write_labelled(arrays: Arrays, path: Path) -> None:
+    """With an observation and actions of text, an observation with gaps, and no successors."""
+    rows, words = np.arange(len(arrays["rewards"])), np.array(["north", "south", "east"])
+    table = _table({name: arrays[name] for name in ("observations", "rewards", "terminals")})
+    added = {
+        "observations_11": words[rows // _LENGTH % 3],
+        "observations_12": pa.array(rows % 5, mask=rows % 7 == 0),
+        "action": words[arrays["actions"].argmax(1)],
+        "episode": rows // _LENGTH,
+        "step": rows % _LENGTH,
+    }
+    csv.write_csv(pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added), path)
 
 
 def _read_buffer(path: Path) -> Any:
@@ -118,6 +192,14 @@ FORMATS: dict[str, tuple[Callable[[Arrays, Path], Any], Callable[[Path], Any]]] 
     "minari/hdf5": (_write_minari, _read_minari),
     "minari/arrow": (_write_minari, _read_minari),
     "buffer.pkl": (_write_buffer, _read_buffer),
+    "rllib.json": (_write_rllib, _read_rllib),
+    "imitation": (
+        _write_imitation,
+        lambda path: ipc.open_stream((path / "data-0.arrow").read_bytes()).read_all(),
+    ),
+    "robomimic.hdf5": (_write_robomimic, _read_hdf5),
+    "parts": (_write_parts, lambda path: _columns(parquet.read_table(path))),
+    "labelled.csv": (_write_labelled, lambda path: _columns(csv.read_csv(path))),
     "log.csv": (
         lambda arrays, path: csv.write_csv(_table(arrays), path),
         lambda path: _columns(csv.read_csv(path)),
@@ -130,28 +212,38 @@ FORMATS: dict[str, tuple[Callable[[Arrays, Path], Any], Callable[[Path], Any]]] 
 
 
 def _seconds(read: Callable[[Path], Any], path: Path) -> float:
-    began = time.perf_counter()
+    began = time.process_time()
     read(path)
-    return time.perf_counter() - began
+    return time.process_time() - began
+
+
+def _megabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def _measure(name: str, path: Path) -> list[float]:
+    """In a new process, so that the peak is this reader's, and includes what Arrow allocates."""
+    load, before = torch_ope.load_log, _megabytes("VmRSS")
+    load(path)
+    peak = _megabytes("VmHWM") - before
+    theirs, ours = np.min([[_seconds(each, path) for each in (FORMATS[name][1], load)] for _ in range(2)], 0)
+    return [theirs, ours, ours / theirs, peak]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    for rows in parser.parse_args().rows:
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    arguments = parser.parse_args()
+    for rows in arguments.rows:
         arrays = _arrays(rows)
         show(f"{rows:,} rows", ["library", "torch_ope", "ratio", "peak MB"])
-        for name, (write, read) in FORMATS.items():
+        for name in arguments.formats:
             with tempfile.TemporaryDirectory() as folder:
                 (path := Path(folder, name)).parent.mkdir(exist_ok=True)
-                write(arrays, path)
-                theirs, ours = np.min(
-                    [[_seconds(each, path) for each in (read, torch_ope.load_log)] for _ in range(3)], 0
-                )
-                tracemalloc.start()
-                torch_ope.load_log(path)
-                show(name, [theirs, ours, ours / theirs, tracemalloc.get_traced_memory()[1] / 1e6])
-                tracemalloc.stop()
+                FORMATS[name][0](arrays, path)
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    show(name, pool.apply(_measure, (name, path)))
 
 
 if __name__ == "__main__":
