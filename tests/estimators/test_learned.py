@@ -13,6 +13,7 @@ from helpers import constant, linear_system_log, linear_system_value
 import torch_ope
 from torch_ope import Transitions, evaluate, train
 from torch_ope.demo import RUN
+from torch_ope.tuning import EFFORTS
 
 pytestmark = pytest.mark.usefixtures("brief_training")
 
@@ -55,8 +56,9 @@ def regulator_log(noise, episodes=600, length=25):
 @pytest.mark.parametrize("noise", [0.0, 0.3])
 def test_the_model_earns_weight_only_where_steps_are_predictable(noise):
     # With noise, most of the cost comes from it, and a model of the mean step would miss that.
-    features = "learned" if noise else "observations"
-    (result,) = evaluate(regulator_log(noise), constant(0.0), gamma=0.9, features=features, imagine=True)
+    # These features are too narrow to fit the steps as well as a model does.
+    narrow = replace(EFFORTS["default"], widths=(48, 48 if noise else 3))
+    (result,) = evaluate(regulator_log(noise), constant(0.0), gamma=0.9, effort=narrow)
     assert result.value == pytest.approx(-(1 + 9 * noise**2) / (1 - 0.9 * 0.64), rel=0.12)
     assert result.imagined < 0.1 if noise else result.imagined > 0.5
 

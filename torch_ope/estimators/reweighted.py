@@ -57,7 +57,9 @@ def _with_imagined(problem: Problem, weighting: Weighting, imagined: Imagined) -
     sums = ImaginedSums(rows.moments(), problem.quantity.including(rows.reward))
     if (found := _first_fit(problem, replace(weighting, imagined=sums, share=1 / 2))) is None:
         return replace(weighting, imagined=sums, share=problem.tuning.largest_share)
-    trust = imagined.model_trust(problem.rows, policy, found.fit.q_weights(gamma=span.matching_gamma))
+    q_weights = found.fit.q_weights(gamma=span.matching_gamma)
+    # Features that were not fitted to the task err widely on the log's rows, and little on the policy's own.
+    trust = imagined.model_trust(problem.rows, policy, q_weights) if problem.rows.trained else 1.0
     share = min(trust + (1 - trust) * imagined.coverage.unseen_steps, problem.tuning.largest_share)
     weighting = replace(weighting, imagined=sums, share=share)
 
