@@ -49,9 +49,12 @@ from .uncertainty.decisions import check as check
 from .uncertainty.decisions import difference as difference
 
 __version__: str
+from .estimators.dr import dr as dr
 from .estimators.linear_fqi import linear_fqi as linear_fqi
+from .estimators.pdis import pdis as pdis
 from .estimators.protocol import Estimator as Estimator
 from .estimators.protocol import PointEstimate as PointEstimate
 from .estimators.protocol import Problem as Problem
 from .estimators.reweighted import reweighted_fqi as reweighted_fqi
+from .estimators.wis import wis as wis
 from .tuning import Tuning as Tuning

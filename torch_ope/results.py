@@ -63,6 +63,7 @@ class Diagnostics:
     reward_error: float | None = None
     eigenvalues: tuple[tuple[float, float], ...] = ()
     occupancy_weights: tuple[float, ...] = ()
+    history_share: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,8 @@ class Tuning:
     reach: float = 0.55
     # Rows where the log acts otherwise keep this weight, as they teach how Q varies with the action.
     least_weight: float = 0.1
+    # The same in a log of decisions, where Q's error at those rows would pull a value towards the log's own.
+    least_decision_weight: float = 0.002
     # Longer traces lean less on the features, and add noise.
     trace_steps: int = 32
     # The limits of a row's occupancy ratio. Wider ones follow the policy more closely, on fewer rows.

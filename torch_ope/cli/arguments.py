@@ -24,8 +24,9 @@ from torch_ope.options.validation import Options
 
 DEMO_OUT = "out/demo"
 _FEATURES = (
-    "learned, agent, actor, untrained, observations, fourier, polynomial, tiles, onehot, module:factory or a "
-    "saved network; also as in agent:LAYER@PATH, learned:bcrl, agent+fourier:64 and pca:16:agent."
+    "learned, agent, actor, untrained, observations, fourier, polynomial, tiles, onehot, states, "
+    "module:factory or a saved network; also as in agent:LAYER@PATH, learned:bcrl, agent+fourier:64 and "
+    "pca:16:agent."
 )
 # Options that take objects from Python: what their flags take instead, and those that have no flag.
 _FLAG_TYPES: dict[str, Any] = {"starts": str | None, "effort": str, "terminates": dict[Any, Any] | None}

@@ -42,6 +42,7 @@ _MOST_BREAKS = 0.25
 _SAME_ENVIRONMENT = "Give a log and policies from the same environment, with the same wrappers"
 _FEWEST_CLUSTERS = 30
 _HELD_OUT_SHARE = 0.1
+_SHORT_EPISODE = 30
 
 
 def _row_shape(array: Column) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
@@ -218,6 +219,13 @@ class Transitions:
     def episodes(self) -> Array:
         """Each row's episode, counted from 0."""
         return np.repeat(np.arange(len(self.first_rows)), np.diff(self.first_rows, append=len(self)))
+
+    @cached_property
+    def is_of_decisions(self) -> bool:
+        """Whether its actions are discrete, and have propensities or come in many short episodes."""
+        episodes = len(self.first_rows)
+        short = episodes >= _FEWEST_CLUSTERS and len(self) <= _SHORT_EPISODE * episodes and self.ordered
+        return self.actions.dtype.kind != "f" and (short or self.propensities is not None)
 
     @cached_property
     def clusters(self) -> Array:

@@ -39,6 +39,7 @@ from torch_ope.uncertainty.assessment import Estimate, labels
 from torch_ope.uncertainty.decisions import best_probabilities
 from torch_ope.uncertainty.returns import logged_value
 from torch_ope.uncertainty.sampling import joint_covariance, shared_covariance
+from torch_ope.uncertainty.subgroups import start_groups
 
 # So many episodes end at exactly the longest length only if the task stops there.
 _FEWEST_FULL, _LEAST_FULL_SHARE = 10, 0.1
@@ -105,7 +106,9 @@ class Pipeline:
         self.log, self.spaces, self.environment = log, spaces, environment
         self.options, self.device = options, device
         self.span = Horizon.of(options.horizon, options.gamma)
-        self.quantity = Quantity.of(_solved_over(self.span, log), torch.as_tensor(log.rewards))
+        quantity = Quantity.of(_solved_over(self.span, log), torch.as_tensor(log.rewards))
+        self.quantity = replace(quantity, paid_once=not log.rewards[~log.terminated].any())
+        self._groups = start_groups(log, options.by)
         self._neighbours = Neighbours(log, spaces, device)
         self._rule = None if options.terminates is None else EndingRule(options.terminates, log, device)
 
@@ -175,7 +178,7 @@ class Pipeline:
         found: dict[str, Estimate] = {}
         cache, keys = None, {}
         # Ranks need not share a disk, and must all make the same passes.
-        keeps = cached_in is not None and ranks.count() == 1
+        keeps = cached_in is not None and ranks.count() == 1 and not self._groups
         # A user's function could change unseen.
         if (
             keeps
@@ -205,7 +208,12 @@ class Pipeline:
         settings = self.settings | {"features": features.name}
         if features.learned:
             settings["training"] = features.learned[0].training
-        return self._from_starts(estimates, np.ones(len(self.log.first_rows), bool), settings)
+        subgroups = {
+            label: self._from_starts([each.subgroups[place] for each in estimates], among, settings)
+            for place, (label, among) in enumerate(self._groups.items())
+        }
+        whole = self._from_starts(estimates, np.ones(len(self.log.first_rows), bool), settings)
+        return replace(whole, subgroups=subgroups)
 
     def _from_starts(self, estimates: list[Estimate], among: Array, settings: dict[str, Any]) -> Results:
         """The results from the starts of the episodes flagged in `among`, with what those episodes earned."""

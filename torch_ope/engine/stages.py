@@ -1,6 +1,6 @@
 """One evaluation's stages in order, from trained networks to each policy's estimate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch_ope.dynamics.rollouts import Simulator
@@ -18,6 +18,7 @@ from torch_ope.rows.feature_rows import FeatureRows, group_size
 from torch_ope.rows.imagined import Imagined
 from torch_ope.rows.neighbours import Neighbours
 from torch_ope.uncertainty.assessment import Estimate, assess
+from torch_ope.uncertainty.subgroups import from_starts, start_groups
 
 # Policies that are imagined together share each product, and their rollouts must all fit in memory.
 _IMAGINED_TOGETHER = 16
@@ -38,27 +39,26 @@ def estimate(
         imagined = _imagine(together, simulator, neighbours)
         for basis, served in bases.of(together):
             for group in _groups(served, group_size(basis, log, device)):
-                actions = TargetActions(log, space, group, options.seed, tuning, device)
+                actions = TargetActions(log, space, group, options.seed, tuning, device, basis.row_weights)
                 rows = FeatureRows(actions, basis, neighbours)
                 ridge = options.ridge or (tuning.ridge if rows.trained else tuning.fixed_ridge)
                 own = [imagined.get(target) for target in group]
                 problem = Problem(rows, rows.nu0(), own, quantity, ridge, tuning, advance)
-                fits = _estimator(options, rows)(problem)
-                raw = RawFeatures(basis, bases.spaces, device)
-                yield from _with_fits(
-                    assess(problem, fits, options.delta, options.bootstrap), fits, problem, raw
-                )
-                del rows, problem, fits
+                yield from _solved(problem, options, RawFeatures(basis, bases.spaces, device))
+                del rows, problem
 
 
-def _with_fits(
-    estimates: list[Estimate], fits: Sequence[object], problem: Problem, features: RawFeatures
-) -> Iterator[Estimate]:
-    for each, fit, nu0 in zip(estimates, fits, problem.nu0, strict=True):
-        if isinstance(fit, LinearFit) and each.result.value is not None:
-            kept = PolicyFit.of(fit.found.fit, nu0, problem.quantity.span, features)
+def _solved(problem: Problem, options: EvaluateOptions, features: RawFeatures) -> Iterator[Estimate]:
+    """From all the start states, with each fit kept, and again from each subgroup of them."""
+    estimator, groups = _estimator(options, problem.rows), start_groups(problem.rows.log, options.by)
+    narrowed = (from_starts(problem, among) for among in groups.values())
+    subgroups = [assess(each, estimator(each), options.delta, options.bootstrap) for each in narrowed]
+    fits = estimator(problem)
+    for k, each in enumerate(assess(problem, fits, options.delta, options.bootstrap)):
+        if isinstance(fit := fits[k], LinearFit) and each.result.value is not None:
+            kept = PolicyFit.of(fit.found.fit, problem.nu0[k], problem.quantity.span, features)
             each = each._replace(result=replace(each.result, fit=kept))
-        yield each
+        yield each._replace(subgroups=tuple(group[k] for group in subgroups))
 
 
 def _groups(targets: list[Target], size: int) -> list[list[Target]]:
@@ -75,5 +75,8 @@ def _imagine(
 
 
 def _estimator(options: EvaluateOptions, rows: FeatureRows) -> Estimator:
-    # With a column for each state and action, weights cancel and the plain fit is exact.
-    return options.estimator or (reweighted_fqi if options.reweight and not rows.tabular else linear_fqi)
+    # With a column for each state and action, all weights but the propensities' cancel.
+    wanted = options.reweight and (not rows.tabular or rows.log.propensities is not None)
+    return options.estimator or (
+        reweighted_fqi if wanted or rows.basis.row_weights is not None else linear_fqi
+    )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import Quantity, StableFit
+from torch_ope.observations import Array
 from torch_ope.progress import Advance
 from torch_ope.rows.feature_rows import FeatureRows
 from torch_ope.rows.imagined import Imagined
@@ -22,6 +23,7 @@ class Problem:
 
     `imagined` holds each policy's rollouts in the transition model, or None. `quantity` is the sum of rewards
     that is wanted, and `ridge` is relative to the features' variance. `advance` is told of policies done.
+    `among` flags the start states that `nu0` is the mean over, where that is not all of them.
     """
 
     rows: FeatureRows
@@ -31,6 +33,7 @@ class Problem:
     ridge: float
     tuning: Tuning
     advance: Advance
+    among: Array | None = None
 
     def batches(self, policy: int) -> Iterator[Rows]:
         """The whole log's φ, φ′ and rewards for one policy, a batch at a time."""

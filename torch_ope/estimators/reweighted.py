@@ -5,6 +5,7 @@ once, reweighted, and fitted again.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch_ope.estimators.protocol import LinearFit, Problem
@@ -23,14 +24,9 @@ def reweighted_fqi(problem: Problem) -> list[LinearFit | None]:
     rows, span, policies = problem.rows, problem.quantity.span, len(problem.nu0)
     # Traces fit the average return of a row's neighbours, which misleads unless features tell them apart.
     first = [Weighting(k, span, problem.tuning, traced=rows.trained) for k in range(policies)]
-    second = []
-    for weighting, moments in zip(first, sample_pass(rows, first), strict=True):
-        weighting = replace(weighting, first=moments)
-        if imagined := problem.imagined[weighting.policy]:
-            weighting = _with_imagined(problem, weighting, imagined)
-        second.append(_towards_occupancy(problem, weighting))
-        problem.advance(1 / 2)
-
+    # In a table, a weight that depends only on the column would cancel.
+    second = first if rows.tabular else list(_reweighted(problem, first))
+    problem.advance(policies / 2)
     unweighted, *weighted = whole_pass(rows, second, lambda share: problem.advance(share * policies / 2))
     fits: list[LinearFit | None] = []
     for weighting, sums, nu0 in zip(second, weighted, problem.nu0, strict=True):
@@ -40,6 +36,14 @@ def reweighted_fqi(problem: Problem) -> list[LinearFit | None]:
         )
         fits.append(LinearFit(fit, sums, unweighted, weighting) if fit else None)
     return fits
+
+
+def _reweighted(problem: Problem, first: list[Weighting]) -> Iterator[Weighting]:
+    for weighting, moments in zip(first, sample_pass(problem.rows, first), strict=True):
+        weighting = replace(weighting, first=moments)
+        if imagined := problem.imagined[weighting.policy]:
+            weighting = _with_imagined(problem, weighting, imagined)
+        yield _towards_occupancy(problem, weighting)
 
 
 def _first_fit(problem: Problem, weighting: Weighting) -> StableFit | None:
@@ -60,6 +64,8 @@ def _with_imagined(problem: Problem, weighting: Weighting, imagined: Imagined) -
     q_weights = found.fit.q_weights(gamma=span.matching_gamma)
     # Features that were not fitted to the task err widely on the log's rows, and little on the policy's own.
     trust = imagined.model_trust(problem.rows, policy, q_weights) if problem.rows.trained else 1.0
+    # The model knows no propensities, so it keeps any bias that they correct.
+    trust *= problem.rows.log.propensities is None
     share = min(trust + (1 - trust) * imagined.coverage.unseen_steps, problem.tuning.largest_share)
     weighting = replace(weighting, imagined=sums, share=share)
 

@@ -18,8 +18,8 @@ from torch_ope.features.basis import Basis
 from torch_ope.features.classical import CLASSICAL
 from torch_ope.features.components import Components
 from torch_ope.features.layers import agent_layer, untrained
-from torch_ope.features.one_hot import OneHot
-from torch_ope.features.representation import Part, Representation
+from torch_ope.features.one_hot import OneHot, StateTable
+from torch_ope.features.representation import TABLES, Part, Representation
 from torch_ope.limits import MOST_FEATURES
 from torch_ope.modules import Frozen, seeded
 from torch_ope.observations import Observations, each, to_tensors
@@ -165,8 +165,11 @@ class Bases:
         if features.alone == "learned":
             yield self._trained[features.learned[0]], targets
             return
-        if features.alone == "onehot":
-            yield OneHot(self.log, self.spaces, self.device), targets
+        if features.alone in TABLES:
+            yield (
+                (OneHot if features.alone == "onehot" else StateTable)(self.log, self.spaces, self.device),
+                targets,
+            )
             return
         groups: dict[Any, list[Target]] = {}
         own = any(part.differs_by_policy for part in features.parts)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_ope.linear.traces import Links
-from torch_ope.observations import Observations, each, parts
+from torch_ope.observations import Array, Observations, each, parts
 
 # More would overflow a CPU's cache.
 _ROWS_A_CALL = 4096
@@ -73,6 +73,8 @@ class Basis:
     trained = False
     # The axis of a choice that runs over the rows.
     rows_axis = 0
+    # A weight for each row of the log, if φ leaves it to the weights to say which action is taken.
+    row_weights: Array | None = None
 
     def encoded(self, observations: Observations) -> Observations:
         """The part of the work that every action shares."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_ope.data.transitions import Transitions
 from torch_ope.errors import InputError
 from torch_ope.features.basis import Basis
+from torch_ope.features.target_actions import inverse_propensities
 from torch_ope.observations import Array, Observations, flat, to_tensors
 from torch_ope.spaces import Spaces, cases, describe, numbered, subspaces
 
@@ -46,18 +47,23 @@ class OneHot(Basis):
             found = f"{describe(spaces.observation)} and {describe(spaces.action)}"
             cause = f"onehot needs discrete observations and actions, but the log has {found}"
             raise InputError("--features", cause, "Use learned")
-        if len(pairs) > _MOST_PAIRS:
+        assert isinstance(spaces.action, Discrete)
+        self._actions, self._digits = int(spaces.action.n), digits
+        self._cases = self._case(pairs).unique()
+        if len(self._cases) > _MOST_PAIRS:
             cause = f"onehot takes at most {_MOST_PAIRS} state-action pairs; the log has {len(pairs)}"
             raise InputError("--features", cause, "Use learned")
-        assert isinstance(spaces.action, Discrete)
-        self._actions, self._digits, self._pairs = int(spaces.action.n), digits, pairs
-        self.dim = self.indicators = len(pairs) + 1
+        self.dim = self.indicators = len(self._cases) + 1
+
+    def _case(self, pairs: Tensor) -> Tensor:
+        """Pairs of the same case share a column."""
+        return pairs
 
     def _columns(self, observations: Observations, actions: Tensor) -> Tensor:
         """For actions [N, m] or [m], as [N, m]."""
-        pairs = numbered(flat(observations), *self._digits)[:, None] * self._actions + actions
-        place = torch.searchsorted(self._pairs, pairs).clamp(max=len(self._pairs) - 1)
-        return torch.where(self._pairs[place] == pairs, place + 1, 0)
+        wanted = self._case(numbered(flat(observations), *self._digits)[:, None] * self._actions + actions)
+        place = torch.searchsorted(self._cases, wanted).clamp(max=len(self._cases) - 1)
+        return torch.where(self._cases[place] == wanted, place + 1, 0)
 
     def _sparse(self, columns: Tensor, values: Tensor) -> Tensor:
         """[..., dim], from the `columns` and `values` [..., m] of each row."""
@@ -75,3 +81,38 @@ class OneHot(Basis):
     def mean(self, states: Observations, choices: list[Tensor]) -> Tensor:
         columns = self._columns(states, torch.arange(self._actions, device=choices[0].device))
         return self._sparse(columns, torch.stack(choices).double())
+
+
+class StateTable(OneHot):
+    """One column for each logged state. Rows weighted by π(a | s) / n(s, a) make the fit that of `OneHot`.
+
+    It has far fewer columns, and an unlogged action counts as the policy's others, or failing those as the
+    log's. `states` are an observation for each column but the first, and `counts` [dim, A] are n(s, a).
+    """
+
+    def __init__(self, log: Transitions, spaces: Spaces, device: torch.device) -> None:
+        super().__init__(log, spaces, device)
+        observations = np.asarray(log.observations)
+        columns = self._own_column(to_tensors(observations, device))[:, 0].cpu().numpy()
+        self.states = to_tensors(observations[np.unique(columns, return_index=True)[1]], device)
+        pairs, own = columns * self._actions + log.actions, inverse_propensities(log)
+        counts = np.bincount(pairs, minlength=self.dim * self._actions).reshape(self.dim, -1)
+        own = np.ones(len(log)) if own is None else own
+        self.row_weights = own / np.bincount(pairs, own)[pairs] * counts.sum(1)[columns]
+        self.counts = torch.as_tensor(counts, dtype=torch.float64, device=device)
+
+    def _case(self, pairs: Tensor) -> Tensor:
+        return pairs // self._actions
+
+    def _own_column(self, states: Observations) -> Tensor:
+        return self._columns(states, self._cases.new_zeros(1))
+
+    def mean(self, states: Observations, choices: list[Tensor]) -> Tensor:
+        columns = self._own_column(states)
+        return self._sparse(
+            columns, torch.ones_like(columns, dtype=torch.float64).expand(len(choices), -1, -1)
+        )
+
+    def by_pair(self, visits: Tensor, choice: Tensor) -> Tensor:
+        """[dim, A], from a policy's `visits` to each column and its `choice` at `states`."""
+        return visits[:, None] * torch.cat([choice[:1], choice])

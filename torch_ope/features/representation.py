@@ -40,7 +40,9 @@ _KINDS = {
     "polynomial": (_SIZE, "[:DEGREE]"),
     "tiles": (_SIZE, "[:D]"),
     "onehot": ("", ""),
+    "states": ("", ""),
 }
+TABLES = ("onehot", "states")
 _REDUCED = r"^pca:(\d{1,9})(?::|$)"
 _SIZED = ("learned", "fourier", "tiles")
 _FACTORY = r"(?:[\w.]+|.+\.py):[^\W\d][\w.]*"
@@ -102,7 +104,7 @@ class Representation:
     def resized(self, dim: int) -> Representation:
         """With `dim` features, by its own means if it has any, and otherwise by PCA. A table has no size."""
         part = self.parts[0]
-        if self.alone == "onehot":
+        if self.alone in TABLES:
             return self
         if self.alone in _SIZED and part.network is None:
             name = f"{re.sub(r':[0-9]+$', '', self.name)}:{dim}"
@@ -200,6 +202,6 @@ def parse(setting: object, lend: Lend) -> Representation:
         found = Representation(name_of(setting), (Part("own", network=setting),))
     else:
         raise _refusal(setting)
-    if not found.alone and any(part.kind == "onehot" for part in found.parts):
-        raise InputError("--features", "onehot already spans every function", "Use it alone")
+    if not found.alone and any(part.kind in TABLES for part in found.parts):
+        raise InputError("--features", "a table such as onehot already spans every function", "Use it alone")
     return found

@@ -24,12 +24,22 @@ from torch_ope.tuning import Tuning
 # Noise in a successor's sampled action averages out over the log, as the transitions' own noise does.
 NEXT_DRAWS = 2
 _SCALE_ROWS = 2**17
+# A weight that counts only where the log has none of the policy's actions.
+_TRACE_OF_WEIGHT = 1e-7
+
+
+def inverse_propensities(log: Transitions) -> Array | None:
+    """Weights under which no action depends on what the logging policy saw. Nearly all are at most 1."""
+    if log.propensities is None:
+        return None
+    return np.quantile(thinned(log.propensities, _SCALE_ROWS), 0.01) / log.propensities
 
 
 class TargetActions:
     """What several policies would do on a log's rows.
 
     A policy's choice is probabilities [N, A] for discrete actions, or equally likely draws [m, N, *shape].
+    `row_weights` are as in `Basis`.
     """
 
     def __init__(
@@ -40,9 +50,13 @@ class TargetActions:
         seed: int,
         tuning: Tuning,
         device: torch.device,
+        row_weights: Array | None = None,
     ) -> None:
         self.log, self.space, self.targets, self.seed, self.device = log, space, targets, seed, device
-        self._least_weight = tuning.least_weight
+        self._least_weight = tuning.least_decision_weight if log.is_of_decisions else tuning.least_weight
+        self.row_weights = inverse_propensities(log)
+        if row_weights is not None:
+            self.row_weights, self._least_weight = row_weights, _TRACE_OF_WEIGHT
         # These shape training, which must learn nothing from the held-out rows.
         sample = to_tensors(log.observations[thinned(log.training_rows, BLOCK_ROWS // 4)], device)
         self._stacked = StackedPolicies(targets, sample, stack=device.type == "cuda")
@@ -81,7 +95,11 @@ class TargetActions:
         choices = self.at(observations, NEXT_DRAWS, int(rows[0]))
         pairs = zip(choices, self.variances, strict=True)
         agreed = torch.stack([agreement(c.index_select(axis, own), actions, v) for c, v in pairs])
-        links = Links(agreed.roll(-1, 1) * to_device(continues, device), agreed + self._least_weight)
+        carry, weights = agreed, agreed + self._least_weight
+        if self.row_weights is not None:
+            factors = to_device(self.row_weights[rows], device).float()
+            carry, weights = carry * factors.clamp(max=1), weights * factors
+        links = Links(carry.roll(-1, 1) * to_device(continues, device), weights)
         return Steps(observations, own, actions, [c.narrow(axis, 0, len(rows)) for c in choices], links)
 
     def steps(self, chunks: Sequence[Array]) -> Iterator[tuple[Array, Steps]]:

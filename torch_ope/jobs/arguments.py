@@ -37,7 +37,7 @@ class FeatureChoice:
 
     Args:
         features: A name such as "learned" or "agent", what `train` returned or saved, or a network.
-            "auto" is "onehot" where a small table covers the policies, and otherwise "learned".
+            "auto" is "onehot" or "states" where an exact table serves, and otherwise "learned".
     """
 
     features: FeaturesLike = "auto"

@@ -17,9 +17,14 @@ from torch_ope.engine.pipeline import Pipeline
 from torch_ope.engine.training import FEWEST_ROWS, Trainer, Weights
 from torch_ope.errors import InputError
 from torch_ope.features.learned import FILE_NAME, LearnedFeatures, load_features, save_features
-from torch_ope.features.representation import Part, Representation, parse
+from torch_ope.features.representation import TABLES, Part, Representation, parse
 from torch_ope.files import check_folder
-from torch_ope.jobs.table_support import is_small_table, table_covers
+from torch_ope.jobs.table_support import (
+    has_many_actions_a_state,
+    is_small_table,
+    learned_features,
+    table_covers,
+)
 from torch_ope.linear.horizon import Horizon
 from torch_ope.modules import choose_device, seeded
 from torch_ope.options.jobs import EvaluateOptions, TrainOptions
@@ -67,9 +72,12 @@ class Job:
 
         def automatic() -> str:
             span = Horizon.of(self.settings.horizon, self.settings.gamma)
+            if not trains and has_many_actions_a_state(self.log, self.spaces):
+                return "states"
             tabular = not trains and is_small_table(self.log, self.spaces)
             covered = tabular and table_covers(self.log, self.spaces, self.targets, span, self.device)
-            return "onehot" if covered or (tabular and len(self.log) < FEWEST_ROWS) else "learned"
+            exact = covered or (tabular and len(self.log) < FEWEST_ROWS)
+            return "onehot" if exact else learned_features(self.log, self.spaces)
 
         with seeded(self.settings.seed, self.device):
             found = [parse(automatic() if one in (None, "auto") else one, self._lender) for one in settings]
@@ -126,7 +134,7 @@ class Job:
             parts[place] = replace(parts[place], network=network)
         features = replace(features, parts=tuple(parts))
         model = next((learned.model for learned in features.learned if learned.model), None)
-        if features.alone == "onehot" or not self._wants_model(model is not None):
+        if features.alone in TABLES or not self._wants_model(model is not None):
             return features
         trainer = Trainer(
             self.log, self.spaces, self.settings, self.device, stage, lambda *_: None, Store(None)

@@ -1,7 +1,8 @@
-"""Whether an exact table of states and actions can value the policies, which decides `features="auto"`."""
+"""What decides `features="auto"`: above all, whether an exact table can value the policies."""
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box, Discrete
 
 from torch_ope.data.transitions import Transitions
 from torch_ope.features.one_hot import logged_pairs
@@ -12,14 +13,35 @@ from torch_ope.spaces import Spaces
 
 # Up to this many logged pairs, an exact table is quicker than training.
 _LARGEST_TABLE = 4096
+_QUICK_TABLE, _MANY_ACTIONS = 1024, 3
 # Beyond this many unlogged pairs an episode, a table's estimate is unsupported.
 _MOST_UNLOGGED_VISITS = 0.05
 _LONGEST_WALK = 1000
+_MOST_ADDED = 512
 
 
 def is_small_table(log: Transitions, spaces: Spaces) -> bool:
     pairs = logged_pairs(log, spaces, torch.device("cpu"))
     return pairs is not None and len(pairs) <= _LARGEST_TABLE
+
+
+def has_many_actions_a_state(log: Transitions, spaces: Spaces) -> bool:
+    """Whether a table of states would be far smaller than one of pairs, where states are mere labels."""
+    if not isinstance(spaces.observation, Discrete) or not isinstance(spaces.action, Discrete):
+        return False
+    pairs = logged_pairs(log, spaces, torch.device("cpu"))
+    if pairs is None or len(pairs) <= _QUICK_TABLE:
+        return False
+    return len((pairs // int(spaces.action.n)).unique()) <= min(len(pairs) / _MANY_ACTIONS, _LARGEST_TABLE)
+
+
+def learned_features(log: Transitions, spaces: Spaces) -> str:
+    """In a log of decisions the observations stand beside the network, which noisy rewards leave rough."""
+    seen, action = spaces.observation, spaces.action
+    narrow = (
+        isinstance(seen, Box) and isinstance(action, Discrete) and seen.low.size * action.n <= _MOST_ADDED
+    )
+    return "learned+observations" if narrow and log.is_of_decisions else "learned"
 
 
 def table_covers(

@@ -21,11 +21,15 @@ _SLACK_AT_ZERO = 1e-4
 
 @dataclass(frozen=True)
 class Quantity:
-    """The sum of rewards to estimate, and the range of one reward, which includes the 0 after termination."""
+    """The sum of rewards to estimate, and the range of one reward, which includes the 0 after termination.
+
+    If `paid_once`, rewards come only as an episode ends, so that a return is at most one of them.
+    """
 
     span: Horizon
     lowest_reward: float
     highest_reward: float
+    paid_once: bool = False
 
     @classmethod
     def of(cls, span: Horizon, rewards: Tensor) -> Quantity:
@@ -39,7 +43,10 @@ class Quantity:
 
     @property
     def range(self) -> tuple[float, float]:
-        return self.lowest_reward * self.span.length, self.highest_reward * self.span.length
+        return self._over(1.0 if self.paid_once else self.span.length)
+
+    def _over(self, steps: float) -> tuple[float, float]:
+        return self.lowest_reward * steps, self.highest_reward * steps
 
     def clip(self, value: float) -> float:
         return min(max(value, self.range[0]), self.range[1])
@@ -47,7 +54,7 @@ class Quantity:
     def values(self, fit: RidgeFit, nu0: Tensor) -> list[float | None]:
         """Each policy's value, or None where its powers of M̂ grow or its value is impossible."""
         values = fit.value(nu0, horizon=self.span.steps, gamma=self.span.gamma)
-        low, high = self.range
+        low, high = self._over(self.span.length)
         slack = _SLACK_AT_ZERO * (high - low)
         possible = (values >= (1 + _LIMIT_SLACK) * low - slack) & (
             values <= (1 + _LIMIT_SLACK) * high + slack

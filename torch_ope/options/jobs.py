@@ -186,6 +186,8 @@ class EvaluateOptions(TrainOptions):
         delta: Intervals and bounds are for a confidence of 1 - delta.
         bootstrap: Take the sampling noise from this many resamples of the episodes. 0 uses the closed form.
         rollouts: Also run each policy for this many episodes, to show its true value.
+        by: Also give results for the groups of start states that this column of the table makes. Numbers are
+            cut at their quartiles, or as in age:65,75.
     """
 
     reweight: bool = True
@@ -195,10 +197,13 @@ class EvaluateOptions(TrainOptions):
     delta: float = 0.05
     bootstrap: int = 0
     rollouts: int = 0
+    by: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_flag("reweight", self.reweight)
+        if not isinstance(self.by, str | None):
+            raise InputError("--by", f"{self.by!r} is not the name of a column", "Give one name")
         if self.estimator is not None and not callable(self.estimator):
             raise InputError(
                 "estimator", f"{self.estimator!r} is not a function", "Give one that takes a Problem"

@@ -6,8 +6,16 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from torch_ope.errors import printable
-from torch_ope.report.terminal import Printer, confidence, printer_for
-from torch_ope.results import PolicyResult, Results
+from torch_ope.report.terminal import (
+    Printer,
+    confidence,
+    cross_check_name,
+    lead_over_logged,
+    printer_for,
+    risk_cells,
+    with_logged,
+)
+from torch_ope.results import CrossCheck, PolicyResult, Results
 from torch_ope.uncertainty.decisions import difference
 
 FILE_NAME = "report.html"
@@ -56,7 +64,7 @@ def _ranking(results: Results, show: Printer) -> Table:
     def row(rank: int, policy: PolicyResult) -> Row:
         truth = policy.truth
         cells = {
-            "#": None if policy.value is None else str(rank),
+            "#": None if policy.value is None or policy is results.logged else str(rank),
             "Policy": policy.name,
             "Verdict": policy.trust,
             "Estimate": show.numbers(policy.value),
@@ -70,7 +78,74 @@ def _ranking(results: Results, show: Printer) -> Table:
         "An ok estimate passed every check that the log allows. A weak one did not, so its interval may "
         "miss. An unsupported policy acts too far from the log to be given a value."
     )
-    return Table("Ranking", explanation, [row(*each) for each in enumerate(results.ranked, 1)])
+    return Table("Ranking", explanation, [row(*each) for each in enumerate(with_logged(results), 1)])
+
+
+def _lead_row(results: Results, policy: PolicyResult, show: Printer, group: str | None = None) -> Row:
+    lead = lead_over_logged(results, policy)
+    cells = {
+        "Group": group,
+        "Episodes": group and f"{results.log.episodes:,}",
+        "Policy": policy.name,
+        "Verdict": policy.trust,
+        "Estimate": group and show.numbers(policy.value),
+        "Lead over logged": lead and show.lead(lead),
+        "Chance ahead": lead and f"{lead.probability:.0%}",
+    }
+    return Row(cells, lead and Bar(lead.value, *lead.interval, policy.trust))
+
+
+def _leads(results: Results, show: Printer) -> Table:
+    explanation = (
+        "What each policy would gain over the one that made the log. Both values come from the same "
+        "episodes, so some of their noise cancels."
+    )
+    rows = [_lead_row(results, policy, show) for policy in results.ranked if results.logged]
+    return Table("Lead over the logging policy", explanation, rows, reference=0.0)
+
+
+def _subgroups(results: Results, show: Printer) -> Table:
+    explanation = (
+        "The same for groups of episodes, by how they start. Each interval holds for its group alone."
+    )
+    groups = results.subgroups.items()
+    rows = [_lead_row(group, policy, show, name) for name, group in groups for policy in with_logged(group)]
+    return Table("Subgroups", explanation, rows, reference=0.0)
+
+
+def _cross_checks(results: Results, show: Printer) -> Table:
+    def row(policy: PolicyResult, name: str, found: PolicyResult | CrossCheck, size: str | None) -> Row:
+        cells = {
+            "Policy": policy.name,
+            "Estimator": name,
+            "Estimate": show.numbers(found.value),
+            f"{confidence(results)} interval": show.numbers(*found.interval or ()),
+            "Effective episodes": size,
+        }
+        return Row(cells, _bar(found.value, found.interval, policy.trust))
+
+    rows = []
+    for policy in results.ranked:
+        rows += [row(policy, "headline", policy, None)] * bool(policy.cross_checks)
+        for name, check in policy.cross_checks.items():
+            rows.append(
+                row(policy, cross_check_name(name, check), check, f"{check.effective_sample_size:,.0f}")
+            )
+    explanation = (
+        "Weighted and per-decision importance sampling, and the doubly robust estimator. They appear only "
+        "where enough logged episodes resemble the policy's own."
+    )
+    return Table("Cross-checks", explanation, rows)
+
+
+def _risks(results: Results, show: Printer) -> Table:
+    rows = [
+        Row({"Policy": policy.name, **risk_cells(show, policy.risk), "Estimator": policy.risk.method})
+        for policy in with_logged(results)
+        if policy.risk and any(each.risk for each in results)
+    ]
+    explanation = "A tenth of the episodes earn at most the 10% quantile, and CVaR is the mean of that tenth."
+    return Table("Spread of the return", explanation, rows)
 
 
 def _support(results: Results) -> Table:
@@ -123,6 +198,9 @@ def to_html(results: Results) -> str:
         results=results,
         show=show,
         decision=list(_decision(results, show)),
-        tables=[_ranking(results, show), _support(results)],
+        tables=[
+            *(table(results, show) for table in (_ranking, _leads, _cross_checks, _subgroups, _risks)),
+            _support(results),
+        ],
         settings={name: str(value) for name, value in results.settings.items() if value is not None},
     )

@@ -109,6 +109,12 @@ class Neighbours:
     def _of_validation(self) -> tuple[Tensor, Tensor]:
         return self._nearest(*self._logged(self.validation), _NEAREST)
 
+    @property
+    def matches(self) -> tuple[Array, Array]:
+        """The places among `rows` of the validation rows [n], and of each one's nearest [n, m]."""
+        reference = np.searchsorted(self.rows, self._reference)
+        return np.searchsorted(self.rows, self.validation), reference[self._of_validation[1].cpu().numpy()]
+
     def remoteness(self, observations: Observations, actions: Tensor) -> Tensor:
         """Each pair's distance from the reference, over that which 99% of the validation rows keep to."""
         # Where states repeat exactly, the usual distance is 0 up to rounding.

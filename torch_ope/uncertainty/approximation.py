@@ -20,6 +20,8 @@ _CHANCE = 3.0
 # One-step errors average out over episodes, but no further than over this many.
 _MOST_EPISODES = 400
 _USUAL_UNSEEN = 0.05
+# An imputed action's value may be off by this share of a typical TD error.
+_IMPUTED_ERROR = 0.1
 # A Bellman error below this share of Q̂ may come from float32 alone.
 _ROUNDING = 1e-4
 
@@ -39,7 +41,11 @@ def approximation_error(statistics: FitStatistics, gaps: dict[str, float], sampl
     # The fit gives no value to what follows an unlogged action, where a typical one is due.
     own = statistics.unlogged_visits**2 * q_square
     if rows.tabular or not len(rows.neighbours.validation):
-        return Approximation(Error(statistics.nu0.new_zeros(len(ALTERNATIVES)), own), False, 0.0, Coverage())
+        own += (_IMPUTED_ERROR * statistics.imputed_visits) ** 2 * statistics.residuals.square().mean().item()
+        coverage = Coverage(
+            statistics.imputed_visits / statistics.steps, 0.0, "those actions in those states"
+        )
+        return Approximation(Error(statistics.nu0.new_zeros(len(ALTERNATIVES)), own), False, 0.0, coverage)
 
     bellman = rows.neighbours.bellman_error(statistics.residuals, statistics.validation_weights)
     bellman *= bellman > _ROUNDING * math.sqrt(q_square)
@@ -51,6 +57,9 @@ def approximation_error(statistics: FitStatistics, gaps: dict[str, float], sampl
     if "log alone" in gaps:
         # A fit to the log alone is no check on steps that the log lacks.
         gaps = gaps | {"log alone": gaps["log alone"] * (1 - coverage.unseen_steps)}
+    if "model alone" in gaps and rows.log.is_of_decisions:
+        # Such a log has the policy's own steps, so a poor model matters only as far as it is used.
+        gaps = gaps | {"model alone": gaps["model alone"] * math.sqrt(statistics.fitted.weighting.share)}
     shared = _sensitivity(statistics, gaps, 0.0 if inexact else sampling.variance)
     incompleteness = bellman and bellman / math.sqrt(bellman**2 + q_variance)
     return Approximation(Error(shared, own), inexact, incompleteness, coverage)

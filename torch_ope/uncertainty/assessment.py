@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_ope.errors import InputError
 from torch_ope.estimators.protocol import LinearFit, PointEstimate, Problem
+from torch_ope.features.one_hot import StateTable
 from torch_ope.linear.certificate import RIDGES, certificates
 from torch_ope.linear.theory.rates import MORE_TO_HALVE
 from torch_ope.policies.target import Target
@@ -19,8 +20,10 @@ from torch_ope.training.loop import SNAPSHOTS
 from torch_ope.uncertainty import geometry
 from torch_ope.uncertainty.approximation import approximation_error
 from torch_ope.uncertainty.coverage import unlogged_actions
+from torch_ope.uncertainty.cross_checks import NO_OPINION, SecondOpinion, second_opinions
 from torch_ope.uncertainty.decisions import half_width
 from torch_ope.uncertainty.fit_statistics import FitStatistics, fit_statistics
+from torch_ope.uncertainty.hidden_state import history_share
 from torch_ope.uncertainty.sampling import Error, hidden_risk, sampling_error
 from torch_ope.uncertainty.sensitivity import alternative_gaps, retraced_moments
 from torch_ope.uncertainty.verdict import DIVERGED, Evidence, Verdict, judge
@@ -33,12 +36,13 @@ _UNCHECKED = Verdict("weak", ("its interval holds only the standard error that t
 class Estimate(NamedTuple):
     """An unsupported policy has no `error`.
 
-    `held_out` [2, n] is Q̂ and its TD error on the validation rows.
+    `held_out` [2, n] is Q̂ and its TD error on the validation rows. `subgroups` are from each group of starts.
     """
 
     result: PolicyResult
     error: Error | None
     held_out: Tensor | None = None
+    subgroups: tuple[Estimate, ...] = ()
 
 
 def assess(
@@ -56,9 +60,12 @@ def assess(
         sums = next(iter(linear.values())).unweighted
         bounds, shape = _bounds(problem, sums, delta), geometry.of_features(rows, sums)
         retraced = retraced_moments(problem, linear)
+        opinions = second_opinions(problem, fits, delta)
         for k, statistics in fit_statistics(problem, linear).items():
             gaps = {} if rows.tabular else alternative_gaps(statistics, retraced.get(k))
-            found[k] = _assessed(statistics, gaps, bounds[k], shape, delta, bootstrap)
+            found[k] = _assessed(
+                statistics, gaps, bounds[k], shape, opinions.get(k, NO_OPINION), delta, bootstrap
+            )
     for k, fit in enumerate(fits):
         if isinstance(fit, PointEstimate) and math.isfinite(fit.value + fit.stderr):
             error = Error(problem.nu0.new_zeros(0), float(fit.stderr) ** 2)
@@ -75,6 +82,7 @@ def _assessed(
     gaps: dict[str, float],
     bound: Bound | None,
     shape: dict[str, Any],
+    opinion: SecondOpinion,
     delta: float,
     bootstrap: int,
 ) -> Estimate:
@@ -97,19 +105,24 @@ def _assessed(
         stray_episodes=approximation.coverage.stray_episodes,
         sampling_error=math.sqrt(sampling.variance),
         feature_error=math.sqrt(approximation.error.variance),
-        eigenvalues=geometry.leading_eigenvalues(found.fit.M),
+        eigenvalues=() if isinstance(rows.basis, StateTable) else geometry.leading_eigenvalues(found.fit.M),
         occupancy_weights=geometry.weight_quantiles(statistics.ratios),
+        history_share=history_share(statistics),
         **shape,
     )
     raised = found.ridge if found.ridge > problem.ridge else 0.0
     better = "raise --effort" if rows.trained else "use learned features"
     missing = approximation.coverage.missing
-    verdict = judge(Evidence(diagnostics, approximation.inexact, missing, unlogged, raised, risk, better))
+    other = opinion.disagreement(found.value, error.variance)
+    verdict = judge(
+        Evidence(diagnostics, approximation.inexact, missing, unlogged, raised, risk, better, *other)
+    )
     numbers: dict[str, Any] = {"chi2": chi2 if math.isfinite(chi2) else None, "ridge": found.ridge}
     numbers |= {"imagined": weighting.share, "diagnostics": diagnostics}
     if verdict.trust == "unsupported":
         return Estimate(_result(target, verdict, **numbers), None)
     numbers |= _interval(problem, found.value, error, delta) | {"bound": bound}
+    numbers |= {"cross_checks": dict(opinion.checks), "risk": opinion.risk}
     held_out = torch.stack([rows.neighbours.at_validation(x) for x in (statistics.q, -statistics.residuals)])
     return Estimate(_result(target, verdict, **numbers), error, held_out.float().cpu())
 
@@ -123,7 +136,8 @@ def _bounds(problem: Problem, sums: LogSums, delta: float) -> list[Bound | None]
     """On rows that the features never saw. The held-out ones did choose a snapshot, which δ pays for."""
     rows = problem.rows
     moments, dim = sums.held_out if rows.trained else sums.seen, rows.basis.dim
-    if moments is None:
+    # The bounds are for unweighted rows.
+    if moments is None or rows.basis.row_weights is not None:
         return [None] * len(problem.nu0)
     found = certificates(
         moments,

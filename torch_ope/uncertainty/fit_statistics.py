@@ -8,9 +8,13 @@ from torch import Tensor
 
 from torch_ope.data.blocks import BLOCK_ROWS
 from torch_ope.estimators.protocol import LinearFit, Problem
+from torch_ope.features.one_hot import StateTable
 from torch_ope.linear.influence import Influence
 from torch_ope.linear.repair import relative_fit
 from torch_ope.rows.chunks import Chunk
+
+# Fewer rows of a state may all take one action by chance.
+_TELLING_ROWS = 5
 
 
 @dataclass(eq=False)
@@ -43,7 +47,9 @@ class FitStatistics:
         self.visits = occupancy[: rows.basis.indicators]
         self.steps = self.visits.sum().clamp(1, span.length).item()
         self.counts = self.logged.gram.diagonal()[: len(self.visits)]
-        self.unlogged_visits = self.visits[self.counts == 0].abs().sum().item()
+        self.unlogged_visits, self.imputed_visits = self.visits[self.counts == 0].abs().sum().item(), 0.0
+        if isinstance(rows.basis, StateTable):
+            self._by_pair(rows.basis)
         weights = self.fitted.sums.cluster_weights
         self.episodes = (weights.sum() ** 2 / weights.square().sum()).item()
         self.influences = torch.zeros_like(weights)
@@ -52,6 +58,18 @@ class FitStatistics:
             self.influences[place] = self._influence.total(group)
         self.q, self.residuals, self.weights, self.ratios = self.nu0.new_zeros(4, len(rows.neighbours.rows))
         self.start_values = self.nu0.new_zeros(len(rows.log.starts))
+
+    def _by_pair(self, table: StateTable) -> None:
+        """Count actions too. An unlogged one is imputed, unless the log keeps to one other in its state."""
+        rows, counts = self.problem.rows, table.counts
+        choice = rows.targets[self.policy].choice(table.states, rows.actions.space, 1)
+        visits, logged = table.by_pair(self.visits, choice), counts.sum(1, keepdim=True)
+        varied = (logged > 0) & ((counts.amax(1, keepdim=True) < logged) | (logged < _TELLING_ROWS))
+        self.unlogged_visits = visits[(counts == 0) & ~varied].sum().item()
+        self.imputed_visits = visits[(counts == 0) & varied].sum().item()
+        self.visits, self.counts = visits.flatten(), counts.flatten()
+        shares = visits[counts > 0] / visits[counts > 0].sum()
+        self.chi2 = max(len(rows.log) * (shares.square() / counts[counts > 0]).sum().item() - 1, 0.0)
 
     def add_rows(self, chunk: Chunk) -> None:
         rows, plain = self.problem.rows, chunk.plain(self.policy)

@@ -14,12 +14,12 @@ from torch_ope.uncertainty.sampling import Error, mean_terms, small_sample_facto
 
 _LEVELS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95)
 # Beyond these shares of steps that the log lacks, a mean is weak, and a tail is not given.
-_WEAK_MISSING, _MOST_MISSING = 0.2, 0.05
+_WEAK_MISSING, MOST_MISSING = 0.2, 0.05
 
 
 def risk(episodes: Episodes, weights: Array, method: str) -> Risk | None:
     """Quantiles and CVaR of the returns under these weights, unless too much of the episodes was cut off."""
-    if episodes.missing_share(weights) > _MOST_MISSING:
+    if episodes.missing_share(weights) > MOST_MISSING:
         return None
     order = np.argsort(episodes.returns)
     returns, shares = episodes.returns[order], weights[order].cumsum() / weights.sum()

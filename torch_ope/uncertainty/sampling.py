@@ -76,7 +76,8 @@ def sampling_error(statistics: FitStatistics, delta: float, bootstrap: int) -> E
         statistics.fitted.weighting.imagined,
     )
     influences = _unbiased(statistics.influences) * statistics.fitted.scale
-    starts = mean_terms(values, torch.ones_like(values, dtype=torch.bool))
+    among = statistics.problem.among
+    starts = mean_terms(values, torch.ones_like(values).bool() if among is None else rows.tensor(among))
     paired = rows.log.clusters is rows.log.episodes and rows.log.start_observations is None
     terms = influences + starts if paired else torch.cat([influences, starts])
     factor = small_sample_factor(

@@ -20,6 +20,7 @@ class Evidence(NamedTuple):
 
     `missing` and `unlogged` name the rows and the actions that the log lacks. `hidden_risk` is the chance in
     an episode of an outcome that the log could have missed, if nothing else makes the interval as wide.
+    The furthest cross-check is `disagreement` standard errors away, and `witness` says what it gives.
     """
 
     found: Diagnostics
@@ -29,6 +30,8 @@ class Evidence(NamedTuple):
     raised_ridge: float
     hidden_risk: float
     better_features: str
+    disagreement: float = 0.0
+    witness: str = ""
 
 
 class Rule(NamedTuple):
@@ -85,6 +88,19 @@ RULES = {
         0,
         math.inf,
         "the fit diverged until the ridge was raised to {x:g}, which biases it; {e.better_features}",
+    ),
+    "hidden state": Rule(
+        lambda e: e.found.history_share,
+        0.01,
+        math.inf,
+        "the row before explains {x:.0%} or more of its errors, so the observation is not the whole state; "
+        "add earlier values to it",
+    ),
+    "disagreement": Rule(
+        lambda e: e.disagreement,
+        3.0,
+        math.inf,
+        "the cross-check {e.witness}, which is {x:.1f} standard errors away",
     ),
     "rare outcomes": Rule(
         lambda e: e.hidden_risk,
