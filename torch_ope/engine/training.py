@@ -1,6 +1,7 @@
 """Training the two networks: the features, and the transition model."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,6 +70,8 @@ class Trainer(NamedTuple):
         heads = [
             targets[i] for i in np.linspace(0, len(targets) - 1, min(len(targets), _MOST_HEADS), dtype=int)
         ]
+        # Every row has something to teach the network, even where the final fit will leave it out.
+        tuning = replace(tuning, least_decision_weight=tuning.least_weight)
         experience = Experience(TargetActions(log, self.spaces.action, heads, options.seed, tuning, device))
         with seeded(options.seed, device), torch.no_grad():
             network = shape.network(targets[-1], device, options.finetune)

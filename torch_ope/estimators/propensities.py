@@ -29,7 +29,7 @@ def estimated_propensities(log: Transitions, rows: Array) -> Array:
     for half in (0, 1):
         others, own = thinned(np.flatnonzero(halves != half), _FITTED_ROWS), np.flatnonzero(halves == half)
         weights = _regression(features[others], torch.as_tensor(actions[others]), int(actions.max()) + 1)
-        found[own] = (features[own] @ weights).softmax(1).numpy()[np.arange(len(own)), actions[own]]
+        found[own] = (features @ weights).softmax(1).numpy()[own, actions[own]]
     return found.clip(_LEAST)
 
 

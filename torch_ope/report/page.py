@@ -89,10 +89,10 @@ def _lead_row(results: Results, policy: PolicyResult, show: Printer, group: str 
         "Policy": policy.name,
         "Verdict": policy.trust,
         "Estimate": group and show.numbers(policy.value),
-        "Lead over logged": lead and show.lead(lead),
-        "Chance ahead": lead and f"{lead.probability:.0%}",
+        "Lead over logged": show.lead(lead) if lead else None,
+        "Chance ahead": f"{lead.probability:.0%}" if lead else None,
     }
-    return Row(cells, lead and Bar(lead.value, *lead.interval, policy.trust))
+    return Row(cells, Bar(lead.value, *lead.interval, policy.trust) if lead else None)
 
 
 def _leads(results: Results, show: Printer) -> Table:

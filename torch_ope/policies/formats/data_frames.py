@@ -90,7 +90,7 @@ class FramePolicy:
         elif codebook and codebook.actions and len(places) != self.discrete:
             cause = f"it returned {len(places)} probabilities for {listed(map(str, codebook.actions))}"
             raise InputError(self.source, cause, "Return a data frame with the actions as its columns")
-        whole = probabilities.new_zeros(len(values), max(self.discrete, places.max() + 1))
+        whole = probabilities.new_zeros(len(values), max(self.discrete, int(places.max()) + 1))
         return Categorical(whole.index_add_(1, torch.tensor(places), probabilities), validate_args=False)
 
 
