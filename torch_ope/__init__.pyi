@@ -12,6 +12,8 @@ from .errors import InputError as InputError
 from .features.learned import LearnedFeatures as LearnedFeatures
 from .features.learned import load_features as load_features
 from .features.learned import save_features as save_features
+from .features.learning.objectives import Objective as Objective
+from .features.learning.objectives import TemporalDifference as TemporalDifference
 from .features.protocol import FeatureMap as FeatureMap
 from .features.protocol import StateFeatureMap as StateFeatureMap
 from .jobs.callback import EstimateCallback as EstimateCallback

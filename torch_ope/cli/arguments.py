@@ -30,6 +30,7 @@ _FEATURES = (
 )
 # Options that take objects from Python: what their flags take instead, and those that have no flag.
 _FLAG_TYPES: dict[str, Any] = {"starts": str | None, "effort": str, "terminates": dict[Any, Any] | None}
+_FLAG_TYPES |= {"objective": str, "encoder": str | None}
 _PYTHON_ONLY = ("estimator",)
 
 

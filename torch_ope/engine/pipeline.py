@@ -179,12 +179,7 @@ class Pipeline:
         cache, keys = None, {}
         # Ranks need not share a disk, and must all make the same passes.
         keeps = cached_in is not None and ranks.count() == 1 and not self._groups
-        # A user's function could change unseen.
-        if (
-            keeps
-            and not any(map(callable, (self.options.estimator, self.options.terminates)))
-            and (known := features_key(features))
-        ):
+        if keeps and not self.options.has_own_code and (known := features_key(features)):
             assert cached_in is not None
             cache = Cache(cached_in, (context(self.log, self.options, self.device), known), self.device)
             keys = {target.name: key for target in targets if (key := policy_key(target))}

@@ -15,11 +15,11 @@ from torch_ope.dynamics.learner import ModelLearner
 from torch_ope.dynamics.model import TransitionModel, can_model
 from torch_ope.dynamics.trained import TrainedModel
 from torch_ope.errors import InputError
-from torch_ope.features.agent_encoder import AgentEncoder
-from torch_ope.features.learned import Architecture, LearnedFeatures
+from torch_ope.features.agent_encoder import CopiedEncoder
+from torch_ope.features.learned import OWN, Architecture, LearnedFeatures
 from torch_ope.features.learning.experience import Experience
 from torch_ope.features.learning.learner import FeatureLearner
-from torch_ope.features.learning.objectives import OBJECTIVES
+from torch_ope.features.learning.objectives import objectives_of
 from torch_ope.features.target_actions import TargetActions
 from torch_ope.linear.horizon import Horizon
 from torch_ope.modules import seeded
@@ -64,9 +64,14 @@ class Trainer(NamedTuple):
         `width` is its last layer's. If `modelled`, imagined rows will help it.
         """
         log, options, device = self.log, self.options, self.device
-        _check(log, options)
+        objectives = objectives_of(options.objective)
+        if len(log) < FEWEST_ROWS:
+            cause = f"its {len(log)} transitions are too few to train on"
+            raise InputError(log.source, cause, f"Log at least {FEWEST_ROWS}, or use --features agent")
+        encoder = options.encoder if isinstance(options.encoder, str | None) else OWN
+        own: Any = options.encoder if encoder == OWN else None
         tuning, span = options.tuning.for_log(len(log)), Horizon.of(options.horizon, options.gamma)
-        shape = Architecture(self.spaces, (*tuning.widths[:-1], width or tuning.widths[-1]), options.encoder)
+        shape = Architecture(self.spaces, (*tuning.widths[:-1], width or tuning.widths[-1]), encoder)
         heads = [
             targets[i] for i in np.linspace(0, len(targets) - 1, min(len(targets), _MOST_HEADS), dtype=int)
         ]
@@ -74,18 +79,20 @@ class Trainer(NamedTuple):
         tuning = replace(tuning, least_decision_weight=tuning.least_weight)
         experience = Experience(TargetActions(log, self.spaces.action, heads, options.seed, tuning, device))
         with seeded(options.seed, device), torch.no_grad():
-            network = shape.network(targets[-1], device, options.finetune)
-            learner = FeatureLearner(network, experience, options.objective, span, tuning)
+            network = shape.network(targets[-1], device, options.finetune, own)
+            learner = FeatureLearner(network, experience, objectives, span, tuning)
 
-        names = ("objective", "finetune", "gamma", "horizon", "seed")
+        names = ("finetune", "gamma", "horizon", "seed")
         training: dict[str, Any] = {name: np.asarray(getattr(options, name)).item() for name in names}
+        training["objective"] = "+".join(objective.name for objective in objectives)
         training |= {"effort": str(options.effort), "policies": [head.name for head in heads]}
         training |= {"transitions": len(log), "torch_ope": __version__}
         rounds = math.ceil(tuning.rounds * (tuning.rounds_beside_model if modelled else 1))
         steps = self._run("features", learner, rounds, last, training, *experience.choices)
-        if isinstance(network.encoder, AgentEncoder):
+        if isinstance(network.encoder, CopiedEncoder):
             network.encoder.sign()
-        return LearnedFeatures(shape, training | {"steps_kept": {"features": steps}}, _weights(learner))
+        training["steps_kept"] = {"features": steps}
+        return LearnedFeatures(shape, training, _weights(learner), encoder=own)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -126,16 +133,6 @@ def _continue(network: nn.Module, last: Weights) -> bool:
         for name, weight in trained.items():
             weight.copy_(last[name])
     return fit
-
-
-def _check(log: Transitions, options: TrainOptions) -> None:
-    for name in options.objective.split("+"):
-        if name not in OBJECTIVES:
-            remedy = f"Use {', '.join(OBJECTIVES)}, or several joined by +"
-            raise InputError("--objective", f"'{name}' is not an objective", remedy)
-    if len(log) < FEWEST_ROWS:
-        cause = f"its {len(log)} transitions are too few to train on"
-        raise InputError(log.source, cause, f"Log at least {FEWEST_ROWS}, or use --features agent")
 
 
 def _weights(learner: Learner) -> Weights:

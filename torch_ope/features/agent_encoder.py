@@ -1,7 +1,9 @@
-"""An agent's own network as the encoder of observations."""
+"""An agent's own network, or a user's, as the encoder of observations."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from torch_ope.encoders import Encoder, Standardize, deviation
 from torch_ope.errors import InputError
 from torch_ope.features.layers import agent_layer
-from torch_ope.modules import copy_of
+from torch_ope.modules import Frozen, copy_of
 from torch_ope.observations import Observations
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Leaf, ObservationSpace, cases, subspaces
@@ -26,25 +28,23 @@ def _made_up(space: Leaf) -> Tensor:
     return (255 * ramp).byte() if space.dtype == np.uint8 else ramp
 
 
-class AgentEncoder(Encoder):
-    """A copy of the agent, read at the module `name` or else at what its last linear layer reads.
+class CopiedEncoder(Encoder):
+    """A copy of a network from elsewhere, whose outputs `_layer` reads.
 
     A file holds the copy's weights but not its code. `signature` is its output on made-up observations, by
-    which a later job tells whether another policy's code is the same.
+    which a later job tells whether the code that it was given is the same.
     """
 
-    def __init__(
-        self, target: Target, name: str | None, space: ObservationSpace, device: torch.device, finetune: bool
-    ) -> None:
+    _layer: Callable[[Observations], Any]
+
+    def __init__(self, source: str, space: ObservationSpace, device: torch.device) -> None:
         super().__init__()
         rows = {key: _made_up(part).to(device) for key, part in subspaces(space).items()}
         self._made_up: Observations = rows.get("", rows)
-        policy = target.policy
-        if isinstance(policy, nn.Module):
-            self.agent = policy = copy_of(policy).to(device).eval().requires_grad_(finetune)
-        self._layer = agent_layer(replace(target, policy=policy), name, self._made_up, None)
-        self._layer.route.gradients = finetune
-        self._source = target.source
+        self._source = source
+
+    def _read_from(self, layer: Callable[[Observations], Any]) -> None:
+        self._layer = layer
         self.signature = nn.Buffer(self._outputs(self._made_up).detach().clone())
         self.dim = self.signature.shape[1]
         self.standardize = Standardize(self.dim)
@@ -52,7 +52,7 @@ class AgentEncoder(Encoder):
     def _outputs(self, observations: Observations) -> Tensor:
         outputs = self._layer(observations)
         if not isinstance(outputs, Tensor):
-            raise InputError(self._source, "that layer gives no tensor", "Name another with --encoder")
+            raise InputError(self._source, "as an encoder it gives no tensor", "Give another --encoder")
         return outputs.reshape(len(outputs), -1).float()
 
     @torch.no_grad()
@@ -71,3 +71,29 @@ class AgentEncoder(Encoder):
 
     def forward(self, observations: Observations) -> Tensor:
         return self.standardize(self._outputs(observations))
+
+
+class AgentEncoder(CopiedEncoder):
+    """A copy of the agent, read at the module `name` or else at what its last linear layer reads."""
+
+    def __init__(
+        self, target: Target, name: str | None, space: ObservationSpace, device: torch.device, finetune: bool
+    ) -> None:
+        super().__init__(target.source, space, device)
+        policy = target.policy
+        if isinstance(policy, nn.Module):
+            self.agent = policy = copy_of(policy).to(device).eval().requires_grad_(finetune)
+        layer = agent_layer(replace(target, policy=policy), name, self._made_up, None)
+        layer.route.gradients = finetune
+        self._read_from(layer)
+
+
+class OwnEncoder(CopiedEncoder):
+    """A copy of a user's network of raw observations. Those of its parameters that want gradients train."""
+
+    def __init__(self, network: nn.Module, space: ObservationSpace, device: torch.device) -> None:
+        super().__init__(f"encoder {type(network).__name__}", space, device)
+        self.own = copy_of(network).to(device).eval()
+        layer = Frozen(self.own, self._source)
+        layer.gradients = True
+        self._read_from(layer)

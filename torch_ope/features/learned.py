@@ -10,13 +10,13 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_ope.dynamics.ensemble import EnsembleShape
 from torch_ope.dynamics.trained import TrainedModel
 from torch_ope.encoders import Encoder, SpaceEncoder
 from torch_ope.errors import InputError, reading
-from torch_ope.features.agent_encoder import AgentEncoder
+from torch_ope.features.agent_encoder import AgentEncoder, CopiedEncoder, OwnEncoder
 from torch_ope.features.network import FeatureNetwork
 from torch_ope.files import atomic
 from torch_ope.policies.target import Target
@@ -25,23 +25,28 @@ from torch_ope.training.loop import under
 
 FORMAT = 2
 FILE_NAME = "features.safetensors"
+OWN = "own"
 _KEY = "torch_ope_features"
 _TRAIN_AGAIN = "Train one for this job with torch-ope train"
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """`encoder` is None for a new one, or else "agent" or "agent:LAYER"."""
+    """`encoder` is None for a new one, `OWN` for a user's, or else "agent" or "agent:LAYER"."""
 
     spaces: Spaces
     widths: tuple[int, ...]
     encoder: str | None
 
-    def network(self, agent: Target, device: torch.device, finetune: bool) -> FeatureNetwork:
-        """An untrained one. `agent` lends its encoder, if one is wanted."""
+    def network(self, agent: Target, device: torch.device, finetune: bool, own: Any) -> FeatureNetwork:
+        """An untrained one. Its encoder is new, or a copy of `agent`'s or of the user's `own`."""
         encoder: Encoder
         if self.encoder is None:
             encoder = SpaceEncoder(self.spaces.observation)
+        elif self.encoder == OWN:
+            if not isinstance(own, nn.Module):
+                raise InputError("encoder", f"it is a {type(own).__name__}", "Give an instance of nn.Module")
+            encoder = OwnEncoder(own, self.spaces.observation, device)
         else:
             layer = self.encoder.partition(":")[2] or None
             encoder = AgentEncoder(agent, layer, self.spaces.observation, device, finetune)
@@ -52,7 +57,8 @@ class Architecture:
 class LearnedFeatures:
     """What `train` returns, and `evaluate` takes as `features`. `training` records how it was made.
 
-    `model` is the transition model that was trained on the same log, where there is one.
+    `model` is the transition model that was trained on the same log, where there is one. `encoder` lends
+    its code to a network that was built on a user's own.
     """
 
     architecture: Architecture
@@ -60,6 +66,7 @@ class LearnedFeatures:
     weights: dict[str, Tensor] = field(repr=False)
     source: str = "learned"
     model: TrainedModel | None = None
+    encoder: nn.Module | None = field(default=None, repr=False)
 
     def network(self, spaces: Spaces, targets: list[Target], device: torch.device) -> FeatureNetwork:
         """The network, ready for a job in `spaces`. An agent's encoder takes its code from `targets`."""
@@ -68,10 +75,15 @@ class LearnedFeatures:
             raise InputError(self.source, f"it does not match this job: {difference}", _TRAIN_AGAIN)
         for target in targets if shape.encoder else targets[:1]:
             with suppress(InputError, RuntimeError):
-                network = shape.network(target, device, finetune=False).eval().requires_grad_(False)
+                network = shape.network(target, device, False, self.encoder).eval().requires_grad_(False)
                 network.load_state_dict(self.weights)
-                if not isinstance(network.encoder, AgentEncoder) or network.encoder.is_as_signed():
+                if not isinstance(network.encoder, CopiedEncoder) or network.encoder.is_as_signed():
                     return network
+        if shape.encoder == OWN:
+            cause = "it is built on an encoder of your own, whose code a file does not hold"
+            raise InputError(
+                self.source, cause, "Pass the same network, as in load_features(path, encoder=...)"
+            )
         if shape.encoder:
             cause = "it is built on an agent's encoder, and none of the policies has that architecture"
             raise InputError(self.source, cause, "Add a checkpoint of that agent to --policies")
@@ -97,8 +109,11 @@ def save_features(features: LearnedFeatures, path: str | PathLike[str]) -> None:
         partial.write_bytes(safetensors.torch.save(weights, {_KEY: json.dumps(config)}))
 
 
-def load_features(path: str | PathLike[str]) -> LearnedFeatures:
-    """Read a saved feature network, or the one in a folder. Nothing in it is run."""
+def load_features(path: str | PathLike[str], encoder: nn.Module | None = None) -> LearnedFeatures:
+    """Read a saved feature network, or the one in a folder. Nothing in it is run.
+
+    One that was built on an encoder of your own needs that `encoder` again, with any weights.
+    """
     path = Path(path).expanduser()
     path = path / FILE_NAME if path.is_dir() else path
     with reading(path, "a feature network"), safetensors.safe_open(path, "pt") as file:
@@ -118,7 +133,7 @@ def load_features(path: str | PathLike[str]) -> LearnedFeatures:
         shape = Architecture(Spaces.from_json(config["spaces"]), tuple(config["widths"]), config["encoder"])
         _check_size(path, EnsembleShape(1, shape.widths), own)
         model = _model(path, config, shape.spaces, modelled) if modelled else None
-        return LearnedFeatures(shape, config["training"], own, str(path), model)
+        return LearnedFeatures(shape, config["training"], own, str(path), model, encoder)
 
 
 def _check_size(path: Path, shape: EnsembleShape, weights: dict[str, Tensor]) -> None:

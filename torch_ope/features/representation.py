@@ -13,6 +13,7 @@ from torch import nn
 from torch_ope.dynamics.trained import TrainedModel
 from torch_ope.errors import InputError, summary
 from torch_ope.features.learned import LearnedFeatures, load_features
+from torch_ope.features.learning.objectives import Objective, is_objective
 from torch_ope.features.protocol import FeatureMap, StateFeatureMap
 from torch_ope.limits import MOST_FEATURES
 from torch_ope.options.jobs import OBJECTIVE_NAMES
@@ -20,9 +21,9 @@ from torch_ope.options.validation import check_number
 from torch_ope.policies.factories import resolve
 from torch_ope.policies.target import Target
 
-_One = str | PathLike[str] | LearnedFeatures | FeatureMap | StateFeatureMap
+_One = str | PathLike[str] | LearnedFeatures | type[Objective] | FeatureMap | StateFeatureMap
 FeaturesLike = _One | Sequence[_One]
-"""A name such as "agent+fourier:64", a saved network, a network itself, or several to set side by side."""
+"""A name such as "agent+fourier:64", a saved network, an objective to train for, a network, or several."""
 
 Lend = Callable[[str | None], Target]
 """Finds the agent that a path or a policy's name means; with none, the last policy."""
@@ -61,7 +62,7 @@ class Part:
     """
 
     kind: str
-    argument: str | None = None
+    argument: Any = None
     size: int | None = None
     lender: Target | None = None
     network: Any = None
@@ -198,6 +199,8 @@ def parse(setting: object, lend: Lend) -> Representation:
     elif isinstance(setting, PathLike | LearnedFeatures):
         network = setting if isinstance(setting, LearnedFeatures) else load_features(setting)
         found = Representation(network.source, (Part("learned", network=network),))
+    elif is_objective(setting):
+        found = Representation(f"learned:{setting.name}", (Part("learned", setting),))
     elif callable(setting):
         found = Representation(name_of(setting), (Part("own", network=setting),))
     else:

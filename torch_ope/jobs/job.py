@@ -12,6 +12,7 @@ from torch_ope import ranks
 from torch_ope.data.environment import Environment
 from torch_ope.data.sources import LogLike, read_log
 from torch_ope.data.transitions import Transitions
+from torch_ope.dynamics.ensemble import EnsembleShape
 from torch_ope.dynamics.trained import TrainedModel
 from torch_ope.engine.pipeline import Pipeline
 from torch_ope.engine.training import FEWEST_ROWS, Trainer, Weights
@@ -33,6 +34,7 @@ from torch_ope.policies.loading import load_policies
 from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
 from torch_ope.report.training_curves import training_curves
+from torch_ope.results import with_tuples
 from torch_ope.spaces import Spaces
 from torch_ope.store import Saved, Store
 
@@ -96,6 +98,27 @@ class Job:
         wanted = learned if self.settings.imagine is None else self.settings.imagine
         return wanted and getattr(self.settings, "reweight", True)
 
+    def _quiet_trainer(self, stage: Stage) -> Trainer:
+        return Trainer(self.log, self.spaces, self.settings, self.device, stage, lambda *_: None, Store(None))
+
+    def can_imagine(self, features: Representation, stage: Stage) -> bool:
+        """Whether a transition model can be trained on this log, and its rows be fitted with `features`."""
+        weighted = getattr(self.settings, "reweight", True) and features.alone != "onehot"
+        return weighted and self._quiet_trainer(stage).can_model
+
+    def shared_model(self, stage: Stage, kept: Store[Saved], key: str) -> TrainedModel:
+        """The model that all this log's features get from now on. It is trained unless it is `kept`."""
+
+        def train() -> Saved:
+            model = self._model(self._quiet_trainer(stage))
+            assert model is not None
+            return Saved([model.shape._asdict(), model.steps], model.weights)
+
+        (shape, steps), weights = kept.once(key, train)
+        model = TrainedModel(EnsembleShape(**with_tuples(shape)), weights, steps)
+        self.models[self.log, self.settings.seed, self.settings.tuning] = model
+        return model
+
     def _model(self, trainer: Trainer) -> TrainedModel | None:
         """Trained once, for all the features that this log is given."""
         key = self.log, self.settings.seed, self.settings.tuning
@@ -108,9 +131,13 @@ class Job:
         alike = (p for p in earlier if (p.kind, p.argument, p.size) == (part.kind, part.argument, part.size))
         return next((each.network.weights for each in alike), {})
 
+    def training(self, part: Part) -> TrainOptions:
+        """The options that a learned part is trained with."""
+        return replace(self.settings.only(TrainOptions), objective=part.argument or self.settings.objective)
+
     def train(self, stage: Stage, folder: Path | None, part: Part = _LEARNED) -> LearnedFeatures:
-        settings = replace(self.settings, objective=part.argument or self.settings.objective)
-        store = Store[Saved](folder, folder and self.log.digest)
+        settings = self.training(part)
+        store = Store[Saved](None if settings.has_own_code else folder, folder and self.log.digest)
         with training_curves(folder) as record:
             trainer = Trainer(self.log, self.spaces, settings, self.device, stage, record, store)
             modelled = self._wants_model(True) and trainer.can_model
@@ -130,16 +157,14 @@ class Job:
         parts = list(features.parts)
         for number, place in enumerate(i for i, part in enumerate(parts) if part.needs_training):
             own = folder / str(number + 1) if folder and number else folder
-            network = kept.once(str(number), partial(self.train, stage, own, parts[place]))
+            store = _NONE_KEPT if self.training(parts[place]).has_own_code else kept
+            network = store.once(str(number), partial(self.train, stage, own, parts[place]))
             parts[place] = replace(parts[place], network=network)
         features = replace(features, parts=tuple(parts))
         model = next((learned.model for learned in features.learned if learned.model), None)
         if features.alone in TABLES or not self._wants_model(model is not None):
             return features
-        trainer = Trainer(
-            self.log, self.spaces, self.settings, self.device, stage, lambda *_: None, Store(None)
-        )
-        return replace(features, model=model or self._model(trainer))
+        return replace(features, model=model or self._model(self._quiet_trainer(stage)))
 
     def pipeline(self, settings: EvaluateOptions) -> Pipeline:
         return Pipeline(self.log, self.spaces, self.environment, settings, self.device)

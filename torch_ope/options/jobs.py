@@ -105,8 +105,10 @@ class TrainOptions(LogOptions, CommonOptions):
         gamma: The discount. With neither this nor a horizon, 0.99.
         horizon: The number of rewards to sum. Alone, it gives the plain episode return.
         effort: Trades time for accuracy: fast, default or thorough.
-        objective: What features are trained for: td, bellman, bcrl, or several joined by +.
+        objective: What features are trained for: td, bellman, bcrl, or several joined by +. From Python,
+            also a subclass of Objective.
         encoder: Build on the last policy's own network: agent or agent:LAYER. By default, start from scratch.
+            From Python, also a network of your own.
         finetune: Train a copy of that network too, instead of keeping it frozen.
         imagine: Add rows from a learned transition model. By default, only learned features get them.
     """
@@ -114,8 +116,8 @@ class TrainOptions(LogOptions, CommonOptions):
     gamma: float | None = None
     horizon: int | None = None
     effort: str | Tuning = "default"
-    objective: str = "td"
-    encoder: str | None = None
+    objective: str | type[Any] = "td"
+    encoder: str | Callable[[Any], Any] | None = None
     finetune: bool = False
     imagine: bool | None = None
 
@@ -132,12 +134,17 @@ class TrainOptions(LogOptions, CommonOptions):
         check_flag("finetune", self.finetune)
         if not isinstance(self.effort, Tuning) and self.effort not in EFFORTS:
             raise InputError("--effort", f"{self.effort!r} is not an effort", f"Use {', '.join(EFFORTS)}")
-        if self.encoder is not None and str(self.encoder).partition(":")[0] != "agent":
+        if not (self.encoder is None or callable(self.encoder) or str(self.encoder).split(":")[0] == "agent"):
             raise InputError("--encoder", f"{self.encoder!r} is not an encoder", "Use agent or agent:LAYER")
         if self.finetune and self.encoder is None:
             object.__setattr__(self, "encoder", "agent")
         if self.imagine is not None:
             check_flag("imagine", self.imagine)
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether an option is a user's function or class. It can change unseen, so no work is saved."""
+        return any(map(callable, vars(self).values()))
 
     @property
     def tuning(self) -> Tuning:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from torch_ope import ranks
-from torch_ope.features.agent_encoder import AgentEncoder
+from torch_ope.errors import InputError
+from torch_ope.features.agent_encoder import CopiedEncoder
 from torch_ope.features.learning.experience import SEGMENT, Experience
-from torch_ope.features.learning.objectives import OBJECTIVES, Problem, Step
+from torch_ope.features.learning.objectives import Objective, Step, TemporalDifference, ValueProblem
 from torch_ope.features.network import FeatureNetwork
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.moments import Moments
@@ -29,7 +30,12 @@ class FeatureLearner(Learner):
     network: FeatureNetwork
 
     def __init__(
-        self, network: FeatureNetwork, experience: Experience, objective: str, span: Horizon, tuning: Tuning
+        self,
+        network: FeatureNetwork,
+        experience: Experience,
+        kinds: list[type[Objective]],
+        span: Horizon,
+        tuning: Tuning,
     ) -> None:
         super().__init__()
         self.network, self.device, self._experience = network, experience.device, experience
@@ -45,12 +51,13 @@ class FeatureLearner(Learner):
         self._gamma = min(span.matching_gamma, tuning.training_gamma)
         discounted = Horizon(None, self._gamma)
         unit = 0.3 * discounted.length * rewards.square().mean().sqrt().item() or 1.0
-        problem = Problem(len(experience.policies.targets), Quantity.of(discounted, rewards), unit)
-        self._objectives = [OBJECTIVES[name](network, problem) for name in objective.split("+")]
+        problem = ValueProblem(len(experience.policies.targets), Quantity.of(discounted, rewards), unit)
+        self._objectives = [kind(network, problem) for kind in kinds]
         self.objectives = nn.ModuleList(self._objectives).to(self.device)
 
-        self._solves = any(objective.solves for objective in self._objectives)
-        self.replayable = not self._solves and not isinstance(network.encoder, AgentEncoder)
+        # A closed form waits for the device, and so may a user's code.
+        self._plain = kinds == [TemporalDifference]
+        self.replayable = self._plain and not isinstance(network.encoder, CopiedEncoder)
 
         self._rows, self._own_rows = (
             max(min(len(log) // 16, 1024) // shares, 256) // (2 * SEGMENT) * 2 * SEGMENT
@@ -77,12 +84,16 @@ class FeatureLearner(Learner):
         order = torch.cat([torch.randperm(self._own_rows) for _ in range(STEPS_A_ROUND // 2)])
         for rows in to_device(order.numpy(), self.device).chunk(STEPS_A_ROUND):
             inputs = {name: column.index_select(0, rows) for name, column in columns.items()}
-            yield inputs | ({"policy": torch.randint(len(batch.choices), ())} if self._solves else {})
+            yield inputs | ({} if self._plain else {"policy": torch.randint(len(batch.choices), ())})
 
     def loss(self, inputs: Named) -> tuple[Tensor, Named]:
         observed = {key: inputs[f"observed {key}"] for key in keyed(self._batch.observations)}
         step = Step(self.network, observed.get("", observed), inputs, self._batch)
         terms = {objective.name: objective.loss(step) for objective in self._objectives}
+        for name, term in terms.items():
+            if not isinstance(term, Tensor) or term.ndim or not term.requires_grad:
+                cause = "its loss is not one number with a gradient"
+                raise InputError(f"objective {name}", cause, "Return a mean over step.features or step.pairs")
         return torch.stack([o.weight * terms[o.name] for o in self._objectives]).sum(), terms
 
     def probe(self) -> tuple[Tensor, dict[str, float]]:

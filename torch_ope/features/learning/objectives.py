@@ -1,12 +1,14 @@
-"""What the feature network is trained for. A new objective is a class here and a line in `OBJECTIVES`."""
+"""What the feature network is trained for: the interface of an objective, and the built-in ones."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 
+from torch_ope import ranks
 from torch_ope.encoders import deviation
+from torch_ope.errors import InputError
 from torch_ope.features.learning.experience import SEGMENT, Batch
 from torch_ope.features.network import FeatureNetwork
 from torch_ope.linear.moments import Moments
@@ -16,7 +18,7 @@ from torch_ope.observations import Observations
 from torch_ope.training.stepping import Named
 
 
-class Problem(NamedTuple):
+class ValueProblem(NamedTuple):
     """The discounted values that features are trained for. `unit` is about the size of one."""
 
     policies: int
@@ -50,12 +52,16 @@ class Step:
 
 
 class Objective(nn.Module):
+    """A loss for the feature network. Its own parameters train too. `name` is by default the class's."""
+
     name: ClassVar[str]
     weight: ClassVar[float] = 1.0
-    # A closed form needs the whole batch, and waits for the device.
-    solves: ClassVar[bool] = False
 
-    def __init__(self, network: FeatureNetwork, problem: Problem) -> None:
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    def __init__(self, network: FeatureNetwork, problem: ValueProblem) -> None:
         super().__init__()
         self.problem, self.gamma = problem, problem.quantity.span.gamma
 
@@ -64,6 +70,7 @@ class Objective(nn.Module):
         return {}
 
     def loss(self, step: Step) -> Tensor:
+        """One number, to be made small."""
         raise NotImplementedError
 
 
@@ -72,7 +79,7 @@ class TemporalDifference(Objective):
 
     name = "td"
 
-    def __init__(self, network: FeatureNetwork, problem: Problem) -> None:
+    def __init__(self, network: FeatureNetwork, problem: ValueProblem) -> None:
         super().__init__(network, problem)
         self.heads = nn.Linear(network.dim, problem.policies, bias=False)
         nn.init.zeros_(self.heads.weight)
@@ -92,29 +99,48 @@ class TemporalDifference(Objective):
         return (step.inputs["weights"] * errors.square()).mean()
 
 
-class HeldOutBellman(Objective):
-    """The squared Bellman error, on half of the batch, of the closed-form Q that the other half gives."""
+class HeldOutBellman(TemporalDifference):
+    """TD with heads that the ridge layer fits: on half of the rows, to be judged on the other half.
+
+    The gradient goes through one regression of Algorithm 1. Through its fixed point, (I − γM̂)⁻¹ would
+    multiply a batch's noise by up to 1 / (1 − γ).
+    """
 
     name = "bellman"
-    solves = True
-    _RIDGE = 0.1
+    # A round moves the heads by this share of their regression. A step's has a quarter of its rows.
+    _PACE, _ROUND_RIDGE, _STEP_RIDGE = 0.5, 0.1, 1.0
+
+    def __init__(self, network: FeatureNetwork, problem: ValueProblem) -> None:
+        super().__init__(network, problem)
+        self.heads.requires_grad_(False)
+        self._indicators = network.indicators
+
+    def _regressed(self, phi: Tensor, errors: Tensor, ridge: float) -> Tensor:
+        """Σ̂⁻¹Φᵀ`errors`: each policy's ridge regression, [d, K], from one factorisation."""
+        fit = relative_fit(
+            Moments.of(phi, phi.new_empty(0, *phi.shape), errors[:, 0]), self._indicators, ridge
+        )
+        return fit.covariance.solve((phi.T @ errors).double()).float()
+
+    def prepare(self, network: FeatureNetwork, batch: Batch) -> Named:
+        targets, phi = super().prepare(network, batch), network.logged(batch.observations, batch.actions)
+        errors = targets["weights"] * (targets["returns"] - self.heads(phi))
+        change = self._regressed(phi, errors, self._ROUND_RIDGE).T.contiguous()
+        ranks.add_([change])
+        self.heads.weight.add_(change, alpha=self._PACE / ranks.count())
+        return targets
 
     def loss(self, step: Step) -> Tensor:
-        columns = *step.pairs, step.batch.rewards / self.problem.unit, step.batch.links.weight[step.policy]
-        fitted, (phi, next_phi, rewards, weights) = zip(*(column.chunk(2) for column in columns), strict=True)
-        fit = relative_fit(Moments.of(*fitted), step.network.indicators, self._RIDGE)
-        # A fit that diverges teaches nothing.
-        q_weights = fit.q_weights(gamma=self.gamma).nan_to_num().float()
-        # A gradient through the backup would flatten Q wherever transitions are noisy.
-        backup = (rewards.float() + self.gamma * next_phi @ q_weights).detach()
-        return (weights * (phi @ q_weights - backup).square()).mean()
+        columns = step.features, step.inputs["returns"] - self.heads(step.features), step.inputs["weights"]
+        (phi, held_phi), (errors, held_errors), (weights, held_weights) = (x.chunk(2) for x in columns)
+        change = self._regressed(phi, weights * errors, self._STEP_RIDGE)
+        return (held_weights * (held_errors - held_phi @ change).square()).mean()
 
 
 class Completeness(Objective):
     """BCRL (Chang et al., 2022): φ′ and r should be linear in φ, and log det Σ̂ keeps φ from collapsing."""
 
     name = "bcrl"
-    solves = True
     weight = 0.05
     _RIDGE = 1e-3
     _SPREAD = 0.02
@@ -131,3 +157,19 @@ class Completeness(Objective):
 
 
 OBJECTIVES = {kind.name: kind for kind in (TemporalDifference, HeldOutBellman, Completeness)}
+
+
+def is_objective(given: object) -> TypeGuard[type[Objective]]:
+    return isinstance(given, type) and issubclass(given, Objective)
+
+
+def objectives_of(setting: object) -> list[type[Objective]]:
+    """The classes that an `objective` option means: a user's own, or built-in ones joined by +."""
+    if is_objective(setting):
+        return [setting]
+    names = setting.split("+") if isinstance(setting, str) else [getattr(setting, "__name__", repr(setting))]
+    for name in names:
+        if name not in OBJECTIVES or not isinstance(setting, str):
+            remedy = f"Use {', '.join(OBJECTIVES)}, several joined by +, or a subclass of torch_ope.Objective"
+            raise InputError("--objective", f"'{name}' is not an objective", remedy)
+    return [OBJECTIVES[name] for name in names]
