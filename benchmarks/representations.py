@@ -1,38 +1,39 @@
-"""Which representations win on the suite, which rule picks well, and which diagnostics predict the error."""
+"""Which representations win like for like, how well `compare` picks, and what predicts the error."""
 
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from accuracy import GROUPS, TASKS
 from metrics import errors, show
 from scipy.stats import spearmanr
-from suite import SUITE, Task
-from tasks import DISCOUNTED, Places, begin, parser_for, remembered
+from tasks import BaseTask, Places, begin, parser_for, remembered
 from trials import keyed
 
 import torch_ope
 from torch_ope.comparison.recommendation import CRITERIA, mean_ranks
 from torch_ope.comparison.results import MEASURES, Row
+from torch_ope.tuning import EFFORTS, Tuning
 
 TRAINED = ("learned", "learned:bellman", "learned:bcrl")
-OF_AGENTS = ("agent", "actor", "untrained", "pca:16:agent", "agent+fourier")
-FEATURES = (*TRAINED, *OF_AGENTS, "observations", "fourier:32", "fourier", "polynomial", "tiles")
+FEATURES = (*TRAINED, "agent", "actor", "untrained", "observations", "fourier", "polynomial", "tiles")
 
 
 class Study(NamedTuple):
-    """One log's `rows` for each of `FEATURES`, and their `errors` [features, policies]."""
+    """One log's `rows` for each candidate, their `errors` [candidates, policies], and the possible range."""
 
-    seed: int
     rows: list[list[Row]]
     errors: np.ndarray
+    span: float
 
-    def excess(self, measures: tuple[str, ...], first: int) -> float:
-        """The error of the pick among the features from `first` on, over the least of theirs."""
-        each = self.errors[first:].mean(1)
-        return each[np.argmin(mean_ranks(self.rows[first:], measures))] / each.min()
+    def regret(self, measures: tuple[str, ...]) -> float:
+        """The error of the pick by these `measures`, minus the least."""
+        each = self.errors.mean(1)
+        return each[np.argmin(mean_ranks(self.rows, measures))] - each.min()
 
     def correlations(self, measure: str) -> list[float]:
-        """With the error: over the features that value a policy, for each policy."""
+        """With the error: over the candidates that value a policy, for each policy."""
         table = np.array(
             [[row[measure] if row["value"] is not None else None for row in own] for own in self.rows], float
         )
@@ -41,38 +42,43 @@ class Study(NamedTuple):
         ]
 
 
-def study(task: Task, places: Places, seed: int) -> Study:
-    truths = task.truths(places, DISCOUNTED)
+def study(task: BaseTask, places: Places, seed: int, features: list[str], effort: Tuning) -> Study:
+    truths = task.truths(places, task.discounted)
 
-    def run() -> list[Row]:
-        log, policies = task.log(places, seed), task.policies(places)
-        return torch_ope.compare(log, policies, FEATURES, truths=truths, seed=seed).rows
+    def run() -> tuple[list[Row], float]:
+        given = task.log(places, seed), task.policies(places), features
+        found = torch_ope.compare(
+            *given, truths=truths, seed=seed, gamma=task.discounted.gamma, effort=effort
+        )
+        return found.rows, float(np.ptp(found.log.value_range))
 
-    tidy = remembered(keyed(task, places, (FEATURES, seed), ".json"), run)
-    rows = [[row for row in tidy if row["features"] == name] for name in FEATURES]
-    return Study(seed, rows, np.array([errors([row["value"] for row in own], truths) for own in rows]))
+    tidy, span = remembered(keyed(task, places, (features, seed, effort), ".json"), run)
+    ways = product(features, (True, False))
+    rows = [[row for row in tidy if (row["features"], row["imagine"]) == way] for way in ways]
+    return Study(rows, np.array([errors([row["value"] for row in own], truths) for own in rows]), span)
 
 
 def main() -> None:
-    arguments = parser_for(__doc__, list(SUITE)).parse_args()
-    places, seeds = begin(arguments), arguments.seeds
-    tasks = [task for task in SUITE if task.name in (arguments.tasks or [task.name])]
-    studies = [study(task, places, seed) for task, seed in product(tasks, seeds)]
+    parser = parser_for(__doc__, list(TASKS.values()))
+    parser.add_argument("--group", choices=GROUPS, default="suite")
+    parser.add_argument("--features", nargs="+", default=list(FEATURES))
+    parser.add_argument("--effort", choices=EFFORTS, default="default")
+    parser.add_argument("--imagined-rows", type=int, help="in place of the effort's")
+    arguments = parser.parse_args()
+    places, seeds, effort = begin(arguments), arguments.seeds, EFFORTS[arguments.effort]
+    effort = replace(effort, imagined_rows=arguments.imagined_rows or effort.imagined_rows)
+    tasks = [TASKS[name] for name in arguments.tasks] if arguments.tasks else GROUPS[arguments.group]
+    studies = [study(task, places, seed, arguments.features, effort) for task, seed in product(tasks, seeds)]
 
-    table = np.array([each.errors.mean(1) for each in studies])
-    by_task, wins = table.reshape(len(tasks), len(seeds), -1).mean(1), table.argmin(1)
-    show("error", [*(task.name for task in tasks), "mean", "wins", "seconds"])
-    for place, name in enumerate(FEATURES):
-        seconds = np.mean([each.rows[place][0]["seconds"] for each in studies])
-        show(name, [*by_task[:, place], table[:, place].mean(), str((wins == place).sum()), seconds])
+    by_task = np.reshape([each.errors.mean(1) for each in studies], (len(tasks), len(seeds), -1)).mean(1)
+    show("error", [*(task.name for task in tasks), "mean", "bound/range"])
+    for place, (name, way) in enumerate(product(arguments.features, (", imagined", ""))):
+        bounds = [2 * (row["bound_tight"] or np.inf) / s.span for s in studies for row in s.rows[place]]
+        show(name + way, [*by_task[:, place], by_task[:, place].mean(), float(np.median(bounds))])
 
-    groups = list(product({"all": 0, "fixed": len(TRAINED)}.items(), seeds))
-    show("pick's error / least", [f"{name}, {seed}" for (name, _), seed in groups])
+    show("pick's error - least", ["mean"])
     for name, measures in ({"recommended": CRITERIA} | {voter: (voter,) for voter in CRITERIA}).items():
-        excess = (
-            [s.excess(measures, first) for s in studies if s.seed == seed] for (_, first), seed in groups
-        )
-        show(name, map(np.mean, excess))
+        show(name, [float(np.mean([each.regret(measures) for each in studies]))])
 
     show("against the error", ["spearman"])
     for measure in (name for name in MEASURES if name not in ("error", "seconds")):

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +11,16 @@ import pytest
 import torch
 from helpers import Table, constant, linear_system_log, linear_system_value
 from matplotlib.image import imread
+from scipy.stats import sem
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
 import torch_ope
-from torch_ope import InputError
+from torch_ope import InputError, Tuning
 from torch_ope.cli.main import main
 from torch_ope.comparison.recommendation import CRITERIA, mean_ranks
 from torch_ope.engine.pipeline import Pipeline
+from torch_ope.engine.training import Trainer
 from torch_ope.jobs.job import Job
 from torch_ope.linear.selection import tournament_losses
 
@@ -32,7 +35,7 @@ def log():
 
 
 def run(log, features, **options):
-    return torch_ope.compare(log, POLICIES, features, gamma=0.9, **options)
+    return torch_ope.compare(log, POLICIES, features, gamma=0.9, **{"imagine": False} | options)
 
 
 def test_it_recommends_the_complete_features_without_the_truth(log):
@@ -61,7 +64,7 @@ def test_every_combination_is_written(log, tmp_path):
     with (tmp_path / "comparison.csv").open() as file:
         rows = list(csv.DictReader(file))
     saved = json.loads((tmp_path / "comparison.json").read_text(), parse_constant=pytest.fail)
-    assert saved["rows"] == found.rows and saved["format"] == 1 and len(rows) == 64
+    assert saved["rows"] == found.rows and saved["format"] == 2 and len(rows) == 64
     assert len({(r["features"], r["ridge"], r["transitions"], r["seed"], r["policy"]) for r in rows}) == 64
     assert {(r["features"], r["dim"]) for r in rows} == {
         ("fourier:2", "7"), ("fourier:4", "11"), ("pca:2:polynomial:4", "7"), ("pca:4:polynomial:4", "11")
@@ -114,10 +117,40 @@ def test_it_resumes_and_redoes_only_what_changed(log, tmp_path, monkeypatch, bri
     assert run(log, features, **options) == resumed and len(calls) == 6
     run(log, features | {"own": torch.sin}, **options)
     assert calls[6:] == ["own", "own"]
-    moved = torch_ope.compare(log, constant(0.1), {"own": torch.sin}, gamma=0.9, **options)
+    moved = torch_ope.compare(log, constant(0.1), {"own": torch.sin}, gamma=0.9, imagine=False, **options)
     assert moved.rows[0]["value"] == pytest.approx(linear_system_value(0.1, 0.01, 0.9), rel=0.2)
     unbroken = run(log, features, ridges=options["ridges"])
     assert [row["value"] for row in unbroken.rows] == [row["value"] for row in resumed.rows]
+
+
+def test_all_features_share_one_model_and_one_estimator(log, tmp_path, monkeypatch):
+    trained, train = [], Trainer.model
+    monkeypatch.setattr(Trainer, "model", lambda *given: trained.append(1) or train(*given))
+    effort = Tuning(
+        widths=(8,), rounds=20, members=2, model_widths=(16, 16), model_rounds=40, imagined_rows=500
+    )
+    options = {"imagine": None, "effort": effort, "out": tmp_path}
+    run(log, ["learned"], **options)
+    found = run(log, ["learned", "observations"], **options)
+    assert len(trained) == 1 and len(found.candidates) == 4
+    assert all((row["imagined_share"] > 0) == row["imagine"] for row in found.rows)
+    [network] = tmp_path.glob("learned/*")
+    for trial, features in zip(found.trials, [network, network, "observations", "observations"], strict=True):
+        same = {"imagine": trial.imagine, "effort": replace(effort, trace_steps=1), "gamma": 0.9}
+        alone = torch_ope.evaluate(log, POLICIES, features=features, **same)
+        assert [p.value for p in trial.policies] == pytest.approx([p.value for p in alone])
+
+
+def test_the_spread_and_the_paired_differences_are_over_seeds(log, capsys):
+    found = run(log, ["fourier:3", "observations"], seeds=[0, 1, 2], truths=TRUTHS)
+    values, errors = (np.reshape([r[name] for r in found.rows], (3, 2, 2)) for name in ("value", "error"))
+    exact, crude = found.candidates
+    assert (exact.seed_spread, crude.seed_spread) == pytest.approx(values.std(0, ddof=1).mean(1)[::-1])
+    gaps = (errors[:, 0] - errors[:, 1]).mean(1)
+    assert found.difference(crude, exact) == pytest.approx((gaps.mean(), sem(gaps)))
+    torch_ope.print_comparison(found)
+    printed = capsys.readouterr().out
+    assert "seed spread" in printed and " ± " in printed and "observations --imagine false" in printed
 
 
 def test_the_usual_candidates_are_those_that_fit(brief_training):
@@ -156,7 +189,16 @@ def test_bad_input_fails_before_any_work(log, options, message, tmp_path):
 
 def test_the_command_takes_true_values_in_each_form(cartpole_log, checkpoint, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    job = ["--data", str(cartpole_log), "--policies", str(checkpoint), "--features", "actor"]
+    job = [
+        "--data",
+        str(cartpole_log),
+        "--policies",
+        str(checkpoint),
+        "--imagine",
+        "false",
+        "--features",
+        "actor",
+    ]
 
     def truth(*more):
         assert main(["compare", *job, "pca:4", "--out", "out", *more]) == 0
@@ -186,10 +228,12 @@ def test_an_ok_candidate_ranks_above_a_weak_one_with_better_measures():
     assert mean_ranks([rows("weak", 1), rows("ok", 3), rows("unsupported", 0), rows("ok", 2)]) == [3, 2, 4, 1]
 
 
-def test_a_comparison_of_format_1_opens_whole(log, tmp_path, capsys):
-    path = Path(__file__).parents[1] / "stored" / "comparison_1.json"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_comparison_opens_whole(version, log, tmp_path, capsys):
+    path = Path(__file__).parents[1] / "stored" / f"comparison_{version}.json"
     saved, old = json.loads(path.read_text()), torch_ope.load_comparison(path)
-    assert old.rows == saved["rows"] and [vars(each) for each in old.candidates] == saved["candidates"]
+    assert old.rows == saved["rows"]
+    assert all(vars(a).items() >= b.items() for a, b in zip(old.candidates, saved["candidates"], strict=True))
     torch_ope.print_comparison(old)
     assert f"--features {saved['recommended']['features']}" in capsys.readouterr().out
 

@@ -23,7 +23,7 @@ from torch_ope.report.folder import check_own, replacing
 from torch_ope.report.results_file import opened_json, strict_json
 from torch_ope.results import LogSummary, with_tuples
 
-FORMAT = 1
+FORMAT = 2
 _JSON = "comparison.json"
 _SUFFIX = ".torch_ope_comparison"
 _EVENT_FILES = f"hparams/*/*{_SUFFIX}", f"projector/*{_SUFFIX}", f".partial-*/**/*{_SUFFIX}"
@@ -51,7 +51,7 @@ def _write_tables(comparison: Comparison, folder: Path) -> None:
     fields = {
         "format": FORMAT,
         "quantity": comparison.quantity,
-        "recommended": best and {"features": best.features, "ridge": best.ridge},
+        "recommended": best and {"features": best.features, "ridge": best.ridge, "imagine": best.imagine},
         "candidates": [asdict(candidate) for candidate in comparison.candidates],
         "rows": rows,
         "log": asdict(comparison.log),

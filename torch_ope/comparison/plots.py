@@ -46,11 +46,12 @@ def _logarithmic(axes: Axes, which: str, values: list[float | None]) -> None:
             axis.set_minor_formatter(NullFormatter())
 
 
-def _by_family(rows: list[Row]) -> dict[str, list[Row]]:
-    families: dict[str, list[Row]] = {}
+def _by_family(rows: list[Row]) -> list[tuple[str, list[Row]]]:
+    """By the name that a legend shows."""
+    families: dict[tuple[str, bool], list[Row]] = {}
     for row in rows:
-        families.setdefault(row["family"], []).append(row)
-    return families
+        families.setdefault((row["family"], row["imagine"]), []).append(row)
+    return [(label(name, 28) + ", imagined" * imagine, own) for (name, imagine), own in families.items()]
 
 
 def _legend(figure: Figure) -> None:
@@ -75,9 +76,9 @@ def _diagnostics(rows: list[Row], outcome: str) -> Figure:
     figure = Figure((11, 7), layout="constrained")
     for place, name in enumerate(names, 1):
         axes = figure.add_subplot(3, 3, place, xlabel=_NAMES[name], ylabel=_NAMES[outcome])
-        for number, (family, own) in enumerate(_by_family(rows).items()):
+        for number, (family, own) in enumerate(_by_family(rows)):
             x, y = np.array([(row[name], row[outcome]) for row in own], float).T
-            axes.plot(x, y, ls="", markersize=3, alpha=0.7, label=label(family, 28), **_look(number))
+            axes.plot(x, y, ls="", markersize=3, alpha=0.7, label=family, **_look(number))
         _logarithmic(axes, "x", [row[name] for row in rows])
         _logarithmic(axes, "y", [row[outcome] for row in rows])
     _legend(figure)
@@ -89,11 +90,11 @@ def _sweep(rows: list[Row], key: str, column: str, title: str, measures: list[st
     figure = Figure((10, 3.4), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(measures)), measures, strict=True):
         drawn: list[tuple[float | None, float | None]] = []
-        for number, (family, own) in enumerate(_by_family(rows).items()):
+        for number, (family, own) in enumerate(_by_family(rows)):
             groups = [[row for row in own if row[key] == at] for at in dict.fromkeys(row[key] for row in own)]
             points = [(mean(row[column] for row in some), mean(row[name] for row in some)) for some in groups]
             x, y = np.array(sorted(points, key=lambda point: point[0] or 0), float).T
-            axes.plot(x, y, markersize=4, label=label(family, 28), **_look(number))
+            axes.plot(x, y, markersize=4, label=family, **_look(number))
             drawn += points
         axes.set(xlabel=title, ylabel=_NAMES[name])
         _logarithmic(axes, "x", [x for x, _ in drawn])
@@ -108,8 +109,7 @@ FILE_NAMES = tuple(f"{name}.png" for name in ("candidates", "diagnostics", *_SWE
 def figures(comparison: Comparison) -> dict[str, Figure]:
     """By their files' names. Without true values, the interval's width stands in for the error."""
     rows = comparison.rows
-    known = ["error"] * any(row["error"] is not None for row in rows)
-    measures = [*known, "half_width", "seconds"]
+    measures = list(dict.fromkeys([comparison.outcome, "half_width", "seconds"]))
     with drawing():
         found = {
             "candidates": _candidates(comparison, measures),

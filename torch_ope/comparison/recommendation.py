@@ -8,7 +8,7 @@ import torch
 from scipy.stats import rankdata
 from torch import Tensor
 
-from torch_ope.comparison.results import Candidate, Row, Trial, summarised
+from torch_ope.comparison.results import Candidate, Row, Trial, seed_spread, summarised
 from torch_ope.linear.selection import bellman_regrets, tournament_losses
 
 # Each of these alone picks badly on some task, but seldom on the same one.
@@ -57,14 +57,16 @@ def mean_ranks(candidates: list[list[Row]], measures: Sequence[str] = CRITERIA) 
 
 
 def candidates(trials: list[Trial]) -> list[Candidate]:
-    """Each representation and ridge that was tried on the largest log, with its score, the best first."""
+    """Each way in which a representation was tried on the largest log, with its score, the best first."""
     largest = max(trial.transitions for trial in trials)
-    groups: dict[tuple[str, float | None], list[Row]] = {}
+    groups: dict[tuple[str, float | None, bool], list[Row]] = {}
     for trial in trials:
         if trial.transitions == largest:
-            groups.setdefault((trial.features, trial.ridge), []).extend(trial.rows)
-    found = [
-        Candidate(*name, score if any(row["value"] is not None for row in rows) else None, summarised(rows))
-        for (name, rows), score in zip(groups.items(), mean_ranks(list(groups.values())), strict=True)
-    ]
+            groups.setdefault((trial.features, trial.ridge, trial.imagine), []).extend(trial.rows)
+    found = []
+    for ((name, ridge, imagine), rows), rank in zip(
+        groups.items(), mean_ranks([*groups.values()]), strict=True
+    ):
+        score = rank if any(row["value"] is not None for row in rows) else None
+        found.append(Candidate(name, ridge, score, summarised(rows), imagine, seed_spread(rows)))
     return sorted(found, key=lambda each: (each.score is None, each.score, each.measures["half_width"] or 0))

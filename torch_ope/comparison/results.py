@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from statistics import fmean
-from typing import Any
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
 
 from torch_ope.results import LogSummary, PolicyResult, quantity_name
 
 Row = dict[str, Any]
 
-SWEPT = ("features", "ridge", "transitions", "seed")
+SWEPT = ("features", "imagine", "ridge", "transitions", "seed")
 _DIAGNOSTICS = (
     "effective_rank",
     "condition_number",
@@ -33,7 +33,7 @@ class Trial:
     """One evaluation of all the policies. `family` names the features before `dims` resized them.
 
     `pairwise` and `tournament` are each policy's held-out losses against the other candidates.
-    A `ridge` of None is the default.
+    A `ridge` of None is the default. `imagine` is whether the shared transition model lent its rows.
     """
 
     features: str
@@ -45,6 +45,7 @@ class Trial:
     policies: tuple[PolicyResult, ...]
     pairwise: tuple[float | None, ...] = ()
     tournament: tuple[float | None, ...] = ()
+    imagine: bool = False
 
     @property
     def rows(self) -> list[Row]:
@@ -72,6 +73,7 @@ class Trial:
             "chi2": policy.chi2,
             **{name: found.get(name) for name in _DIAGNOSTICS},
             "fitted_ridge": policy.ridge,
+            "imagined_share": policy.imagined,
             "pairwise": pairwise,
             "tournament": tournament,
             "seconds": self.seconds,
@@ -84,21 +86,54 @@ def summarised(rows: list[Row]) -> Row:
     return {name: mean(row[name] for row in rows) for name in MEASURES} | shares
 
 
+def _by(column: str, pairs: Iterable[tuple[Row, float | None]]) -> list[list[float]]:
+    """The numbers that are not None, grouped by a `column` of their rows."""
+    groups: dict[Any, list[float]] = {}
+    for row, number in pairs:
+        if number is not None:
+            groups.setdefault(row[column], []).append(number)
+    return list(groups.values())
+
+
+def seed_spread(rows: list[Row]) -> float | None:
+    """The standard deviation of a policy's value over the seeds, on average over the policies."""
+    return mean(stdev(own) for own in _by("policy", ((row, row["value"]) for row in rows)) if len(own) > 1)
+
+
+class Paired(NamedTuple):
+    """The `mean` of a difference over policies and seeds, and with several seeds its standard error."""
+
+    mean: float
+    stderr: float | None
+
+
+def paired(first: list[Row], second: list[Row], measure: str) -> Paired | None:
+    """`first`'s `measure` minus `second`'s at the same policy and seed, wherever both have it."""
+    pairs = [(a, b) for a, b in zip(first, second, strict=True) if None not in (a[measure], b[measure])]
+    seeds = [fmean(own) for own in _by("seed", ((a, a[measure] - b[measure]) for a, b in pairs))]
+    stderr = stdev(seeds) / len(seeds) ** 0.5 if len(seeds) > 1 else None
+    return Paired(fmean(seeds), stderr) if seeds else None
+
+
 @dataclass(frozen=True)
 class Candidate:
     """A representation at one ridge, on the largest log. `measures` are means over policies and seeds.
 
-    The lowest `score`, a mean rank, is recommended. A candidate that values no policy has none.
+    The lowest `score`, a mean rank, is recommended. A candidate that values no policy has none. `imagine` is
+    None in a comparison of format 1, where only learned features had imagined rows.
     """
 
     features: str
     ridge: float | None
     score: float | None
     measures: Row
+    imagine: bool | None = None
+    seed_spread: float | None = None
 
     @property
     def label(self) -> str:
-        return self.features if self.ridge is None else f"{self.features}, ridge {self.ridge:g}"
+        ridge = "" if self.ridge is None else f", ridge {self.ridge:g}"
+        return self.features + ridge + ", imagined" * bool(self.imagine)
 
 
 @dataclass(frozen=True)
@@ -116,6 +151,27 @@ class Comparison:
     def recommended(self) -> Candidate | None:
         """Chosen from the log alone. None if no candidate values any policy."""
         return next((candidate for candidate in self.candidates if candidate.score is not None), None)
+
+    @property
+    def outcome(self) -> str:
+        """The measure to judge by: the true error, or without true values the interval's half-width."""
+        return "error" if any(row["error"] is not None for row in self.rows) else "half_width"
+
+    def rows_of(self, candidate: Candidate) -> list[Row]:
+        """Its row for each seed and policy."""
+        wanted = (
+            candidate.features,
+            candidate.ridge,
+            candidate.imagine,
+            max(r["transitions"] for r in self.rows),
+        )
+        return [
+            r for r in self.rows if (r["features"], r["ridge"], r.get("imagine"), r["transitions"]) == wanted
+        ]
+
+    def difference(self, first: Candidate, second: Candidate, measure: str | None = None) -> Paired | None:
+        """`first`'s `measure` minus `second`'s, paired by policy and seed. By default it is the `outcome`."""
+        return paired(self.rows_of(first), self.rows_of(second), measure or self.outcome)
 
     @property
     def quantity(self) -> str:

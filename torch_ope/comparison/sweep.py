@@ -45,7 +45,9 @@ def _representations(
     def checked(given: list[Representation]) -> list[Representation]:
         sized = [each.resized(dim) for each in given for dim in dims] or given
         # The same words mean the same features, but two networks may share a name.
-        found = list({(each.name, *(id(p.network) for p in each.parts)): each for each in sized}.values())
+        found = list(
+            {(each.name, *((id(p.network), p.argument) for p in each.parts)): each for each in sized}.values()
+        )
         for each in found:
             job.check(each, pipeline)
         return found
@@ -94,7 +96,8 @@ class CompareArguments(OutputOptions, SweepOptions, EvaluateOptions, LogAndPolic
 def compare(given: CompareArguments) -> Comparison:
     """Evaluate the policies with each of `features`, and recommend one from the log alone.
 
-    Every combination of `dims`, `ridges`, `sizes` and `seeds` is tried.
+    Every combination of `dims`, `ridges`, `sizes` and `seeds` is tried, with and without imagined rows
+    unless `imagine` says which.
     """
     settings, sweep = given.only(EvaluateOptions), given.only(SweepOptions)
     inputs = Inputs(given.data, settings, given.out)
@@ -119,7 +122,7 @@ def compare(given: CompareArguments) -> Comparison:
             own = job if size == size_of_log else replace(job, log=job.log.sampled(size, seed))
             runner, done = TrialRunner(own, replace(settings, seed=seed), folder), []
             for each, ridge in cases:
-                done.append(runner.run(each, ridge, stage))
+                done += [runner.run(each, ridge, way, stage) for way in runner.imagining(each, stage)]
                 advance(1)
             found = [_with_truths(trial, truths) for trial, *_ in done]
             trials += with_validation_losses(found, [held_out for _, held_out, _ in done])

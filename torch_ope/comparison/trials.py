@@ -44,14 +44,17 @@ def shown_rows(job: Job) -> Array:
 class TrialRunner:
     """Evaluates one job's policies with one representation after another.
 
-    In the keys of saved work, users' own code is known by its weights and its outputs on a sample of the log.
+    All get the same estimator and the same transition model. In the keys of saved work, users' own networks
+    are known by their weights and their outputs on a sample of the log.
     """
 
     def __init__(self, job: Job, options: EvaluateOptions, folder: Path | None) -> None:
         self.options, self._folder = replace(options, rollouts=0, ridge=None), folder
         self.job, self._rollouts = replace(job, settings=self.options), options.rollouts
-        self._store = Store[Saved](folder and folder / "cache" / "trials")
-        self._trained: dict[str, tuple[Representation, float]] = {}
+        self._store = Store[Saved](
+            folder / "cache" / "trials" if folder and not options.has_own_code else None
+        )
+        self._trained: dict[Representation, tuple[Representation, float]] = {}
 
     def _inputs(self, rows: Array) -> tuple[Observations, Tensor]:
         log, device = self.job.log, self.job.device
@@ -93,16 +96,25 @@ class TrialRunner:
             advance(1)
         return found
 
+    def _store_for(self, features: Representation) -> Store[Saved]:
+        own = any(self.job.training(part).has_own_code for part in features.parts if part.needs_training)
+        return Store(None) if own else self._store
+
+    def imagining(self, features: Representation, stage: Stage) -> list[bool]:
+        """Whether to try `features` with imagined rows, without, or by default both ways."""
+        able, wanted = self.job.can_imagine(features, stage), self.options.imagine
+        return [True, False] if able and wanted is None else [able and bool(wanted)]
+
     def _train(self, features: Representation, key: str, stage: Stage) -> tuple[Representation, float]:
-        """The trained features, which all the ridges share, and the seconds that they first took."""
-        if key not in self._trained:
+        """The trained features, which all their trials share, and the seconds that they first took."""
+        if features not in self._trained:
             began = time.perf_counter()
             folder = self._folder and self._folder / "learned" / f"{safe_name(features.name)}-{key[:12]}"
             kept = kept_networks(self._folder and self._folder / "cache" / "trials" / key, key)
             trained = self.job.trained(features, stage, folder, kept)
-            seconds, _ = self._store.once(key, lambda: Saved(time.perf_counter() - began, {}))
-            self._trained = {key: (trained, seconds)}
-        return self._trained[key]
+            seconds, _ = self._store_for(features).once(key, lambda: Saved(time.perf_counter() - began, {}))
+            self._trained = {features: (trained, seconds)}
+        return self._trained[features]
 
     @torch.no_grad()
     def _points(self, pipeline: Pipeline, features: Representation) -> Tensor:
@@ -114,23 +126,29 @@ class TrialRunner:
         return (vectors * values.clamp(min=0).sqrt()).flip(1)[:, : min(_SHOWN_COMPONENTS, basis.dim)].float()
 
     def run(
-        self, features: Representation, ridge: float | None, stage: Stage
+        self, features: Representation, ridge: float | None, imagine: bool, stage: Stage
     ) -> tuple[Trial, dict[int, Tensor], Tensor]:
         """The trial, each policy's `Estimate.held_out`, and points for the projector."""
         job, key = self.job, self._key(features)
 
         def work() -> Saved:
+            model = (
+                job.shared_model(stage, self._store, digest((self._context, "model"))) if imagine else None
+            )
             trained, seconds = self._train(features, key, stage)
-            began, pipeline = time.perf_counter(), job.pipeline(replace(self.options, ridge=ridge))
-            found = pipeline.estimates(job.targets, trained, stage)
+            # Only trained features would get traces, and be credited with what those gain.
+            untraced = replace(self.options.tuning, trace_steps=1)
+            pipeline = job.pipeline(replace(self.options, ridge=ridge, effort=untraced))
+            began = time.perf_counter()
+            found = pipeline.estimates(job.targets, replace(trained, model=model), stage)
             fields = seconds + time.perf_counter() - began, [asdict(each.result) for each in found]
             tensors = {str(k): each.held_out for k, each in enumerate(found) if each.held_out is not None}
             return Saved(fields, tensors | {"points": self._points(pipeline, trained)})
 
         with seeded(self.options.seed, job.device):
-            (seconds, results), tensors = self._store.once(digest((key, ridge)), work)
+            (seconds, results), tensors = self._store_for(features).once(digest((key, ridge, imagine)), work)
         pairs = zip(results, job.targets, strict=True)
         policies = tuple(PolicyResult.from_fields(fields | labels(target)) for fields, target in pairs)
         names, points = (features.name, features.family or features.name), tensors.pop("points")
-        trial = Trial(*names, ridge, len(job.log), self.options.seed, seconds, policies)
+        trial = Trial(*names, ridge, len(job.log), self.options.seed, seconds, policies, imagine=imagine)
         return trial, {int(k): values for k, values in tensors.items()}, points
