@@ -10,6 +10,7 @@ from selenium.webdriver.common.by import By
 import torch_ope
 from torch_ope import InputError
 from torch_ope.demo import RUN
+from torch_ope.results import CrossCheck
 
 NAME = '</td><script>document.title="run"</script><img src=x> {{ 7*7 }} &amp; naïve'
 
@@ -55,7 +56,7 @@ def table(browser, title):
 
 def test_the_ranking_shows_each_estimate_at_its_place_on_one_axis(browser, results, tmp_path):
     opened(browser, results, tmp_path)
-    rows, ranked = table(browser, "Ranking"), results.ranked
+    rows, ranked = table(browser, "Ranking"), [*results.ranked, results.logged]
     assert [(row["Policy"], row["Verdict"]) for row in rows] == [(p.name, p.trust) for p in ranked]
     assert rows[3]["Estimate"] == "-" and not rows[3]["bar"].find_elements(By.TAG_NAME, "circle")
     for row, policy in zip(rows[:3], ranked, strict=False):
@@ -93,3 +94,23 @@ def test_someone_elses_page_beside_earlier_results_is_kept(results, tmp_path):
     with pytest.raises(InputError, match=r"report\.html: it exists already"):
         torch_ope.save_results(results, tmp_path)
     assert (tmp_path / "report.html").read_text() == "<p>Mine"
+
+
+def test_leads_cross_checks_and_subgroups_are_shown(browser, results, tmp_path):
+    checks = {"wis": CrossCheck(41.0, (38.0, 44.0), 120.0, estimated_propensities=True)}
+    checked = replace(results, policies=(*results.policies[:3], replace(results[3], cross_checks=checks)))
+    opened(browser, replace(checked, subgroups={NAME: results}), tmp_path)
+
+    leads = {row["Policy"]: row for row in table(browser, "Lead over the logging policy")}
+    for policy in results.policies[1:]:
+        row, lead = leads[policy.name], policy.value - results.logged.value
+        assert float(row["Lead over logged"].split()[0]) == pytest.approx(lead, abs=0.01)
+        zero, mark = (row["bar"].find_element(By.CSS_SELECTOR, name) for name in (".reference", "circle"))
+        assert (mark.rect["x"] + mark.rect["width"] / 2 > zero.rect["x"]) == (lead > 0)
+    assert "logging policy" in browser.find_element(By.ID, "decision").text
+
+    headline, wis = table(browser, "Cross-checks")
+    assert (headline["Policy"], wis["Estimator"]) == (results[3].name, "wis (estimated propensities)")
+    assert (float(wis["Estimate"]), wis["Effective episodes"]) == (41, "120")
+    assert [row["Group"] for row in table(browser, "Subgroups")] == 5 * [NAME]
+    assert browser.find_element(By.TAG_NAME, "body").text.count(results.assumption) == 1

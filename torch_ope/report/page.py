@@ -177,9 +177,11 @@ def _decision(results: Results, show: Printer) -> Iterable[str]:
     if others:
         yield f"It is {pick.trust}, and the highest halfway between its value and its interval's lower end."
     if pick.trust != "ok":
-        yield "No estimate is ok, so read the findings below before acting on this one."
-    for other in others[:1] if results.covariance else ():
-        lead = difference(results, pick.name, other)
+        yield "This estimate is weak, so read the findings below before acting on it."
+    leads = [(other, difference(results, pick.name, other)) for other in others[:1] if results.covariance]
+    if over_logged := lead_over_logged(results, pick):
+        leads.append(("the logging policy", over_logged))
+    for other, lead in leads:
         unclear = ", so the log cannot tell the two apart" * (lead.interval[0] <= 0 <= lead.interval[1])
         yield f"Its lead over {other} is {show.lead(lead)}{unclear}."
 
