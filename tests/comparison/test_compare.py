@@ -218,14 +218,18 @@ def test_the_command_takes_true_values_in_each_form(cartpole_log, checkpoint, tm
     assert "Use the same --gamma" in capsys.readouterr().err
 
 
-def test_an_ok_candidate_ranks_above_a_weak_one_with_better_measures():
-    def rows(trust, measure):
-        return [
-            {"trust": trust, "value": None if trust == "unsupported" else 1.0}
-            | dict.fromkeys(CRITERIA, measure)
-        ]
+def rows(trust, measure, **more):
+    value = None if trust == "unsupported" else 1.0
+    return [{"trust": trust, "value": value, "imagine": False} | dict.fromkeys(CRITERIA, measure) | more]
 
+
+def test_an_ok_candidate_ranks_above_a_weak_one_with_better_measures():
     assert mean_ranks([rows("weak", 1), rows("ok", 3), rows("unsupported", 0), rows("ok", 2)]) == [3, 2, 4, 1]
+
+
+def test_only_complete_features_beat_imagined_rows_from_the_log_alone():
+    imagined = rows("weak", 3, imagine=True), rows("unsupported", 0, imagine=True)
+    assert mean_ranks([rows("ok", 1), *imagined, rows("ok", 2, incompleteness=0.0)]) == [3, 2, 4, 1]
 
 
 @pytest.mark.parametrize("version", [1, 2])

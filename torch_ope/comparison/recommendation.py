@@ -13,7 +13,6 @@ from torch_ope.linear.selection import bellman_regrets, tournament_losses
 
 # Each of these alone picks badly on some task, but seldom on the same one.
 CRITERIA = ("half_width", "pairwise", "tournament", "incompleteness")
-_TRUST = ("ok", "weak", "unsupported")
 
 
 def with_validation_losses(trials: list[Trial], held_out: list[dict[int, Tensor]]) -> list[Trial]:
@@ -38,11 +37,21 @@ def with_validation_losses(trials: list[Trial], held_out: list[dict[int, Tensor]
     return scored
 
 
+def _doubt(row: Row, rivalled: bool) -> int:
+    """Its tier, from 0. `rivalled` is whether any candidate has imagined rows."""
+    if row["value"] is None:
+        return 4
+    flattered = rivalled and not row["imagine"] and bool(row["incompleteness"])
+    return 2 * flattered + (row["trust"] != "ok")
+
+
 def mean_ranks(candidates: list[list[Row]], measures: Sequence[str] = CRITERIA) -> list[float]:
     """Each candidate's rank by each of `measures`, averaged over those and its rows. The best possible is 1.
 
     All have the same policies and seeds, in one order. The verdict comes first: an `ok` estimate ranks above
-    a `weak` one, and that above one with no value, whatever else they show.
+    a `weak` one, and that above one with no value. But all of those judge a fit on logged rows, which
+    flatters one that was made from them alone. So where such a fit's features are shown to be incomplete,
+    it ranks below every fit with imagined rows.
     """
     table = np.array(
         [
@@ -51,7 +60,8 @@ def mean_ranks(candidates: list[list[Row]], measures: Sequence[str] = CRITERIA) 
         ],
         float,
     )
-    doubts = np.array([[_TRUST.index(row["trust"]) for row in rows] for rows in candidates])
+    rivalled = any(rows[0]["imagine"] for rows in candidates)
+    doubts = np.array([[_doubt(row, rivalled) for row in rows] for rows in candidates])
     ranks = rankdata(np.where(np.isnan(table), np.inf, table), axis=0)
     return rankdata(ranks + len(candidates) * doubts[..., None], axis=0).mean((1, 2)).tolist()
 

@@ -48,7 +48,7 @@ def print_comparison(comparison: Comparison, console: Console | None = None) -> 
         )
     else:
         page.say(
-            "Score: the mean rank by verdict, then width and three held-out checks. Lower is better.",
+            "Score: the mean rank by imagined rows, verdict, width and held-out checks. Lower is better.",
             "dim",
         )
         if len(comparison.candidates) > 1:
