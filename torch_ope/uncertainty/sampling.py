@@ -15,6 +15,9 @@ from torch_ope.uncertainty.fit_statistics import FitStatistics
 
 # Policies whose choices differ by much less than this share the errors that are otherwise each one's own.
 _ALIKE = 0.05
+# Measured errors under this share of what an unseen outcome could cost say that the log showed no risk at
+# all.
+_NEGLIGIBLE = 0.05
 
 
 class Error(NamedTuple):
@@ -98,10 +101,11 @@ def hidden_risk(statistics: FitStatistics, error: Error, delta: float) -> tuple[
     """The error, raised if need be to allow for an outcome that the log is too small to show.
 
     N rows can all miss what happens ln(1/δ) / N of the time, and it may cost the whole value. Also returns
-    its chance in an episode, or 0 where the error was large enough already.
+    its chance in an episode where the log shows next to no other error, and otherwise 0.
     """
     quantity, rows = statistics.problem.quantity, len(statistics.problem.rows.log)
     risk = min(statistics.steps * math.log(1 / delta) / rows, 1.0)
     stake = max(abs(statistics.fitted.found.value), (quantity.highest_reward - quantity.lowest_reward) / 2)
-    lacking = (risk * stake / NormalDist().inv_cdf(delta / 2)) ** 2 - error.variance
-    return (error._replace(own=error.own + lacking), risk) if lacking >= 0 else (error, 0.0)
+    least = (risk * stake / NormalDist().inv_cdf(delta / 2)) ** 2
+    raised = error._replace(own=error.own + max(least - error.variance, 0.0))
+    return raised, risk if error.variance <= _NEGLIGIBLE**2 * least else 0.0
