@@ -17,7 +17,7 @@ from torch_ope.uncertainty.fit_statistics import FitStatistics
 _ALIKE = 0.05
 # Measured errors under this share of what an unseen outcome could cost say that the log showed no risk at
 # all.
-_NEGLIGIBLE = 0.12
+_NEGLIGIBLE = 0.15
 
 
 class Error(NamedTuple):
