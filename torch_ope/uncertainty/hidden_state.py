@@ -18,6 +18,8 @@ _FEWEST_ROWS, _WIDEST = 200, 128
 _ROUNDING = 1e-4
 # Nearest rows serve only where they leave this share of the errors' variance, as noise in the task does.
 _LEAST_NOISE = 0.9
+# Along smooth paths the row before also locates the state, and may explain this much in a Markov task.
+_SMOOTH_SHARE = 0.1
 
 
 def history_share(statistics: FitStatistics) -> float:
@@ -34,7 +36,8 @@ def history_share(statistics: FitStatistics) -> float:
         return _among_equals(log, rows, errors[follows])
     if not len(neighbours.validation):
         return 0.0
-    return _among_nearest(log, neighbours.rows, errors, follows, *neighbours.matches)
+    share = _among_nearest(log, neighbours.rows, errors, follows, *neighbours.matches)
+    return share if log.is_of_decisions else max(share - _SMOOTH_SHARE, 0.0)
 
 
 def _steps(log: Transitions, rows: Array) -> Array:
