@@ -59,6 +59,19 @@ def test_probabilities_are_followed_by_name_or_in_sorted_order(table):
     assert not results[0].reasons and "call, none, voucher" in results[1].reasons[0]
 
 
+@pytest.mark.parametrize("least", [-1, 1])
+def test_probabilities_of_numbered_actions(table, least):
+    numbered = table.assign(offer=table.offer.map({"none": least, "call": least + 1, "voucher": least + 2}))
+
+    def named(customers):
+        return pd.DataFrame({least + 1: 0.25, least: 0.75}, index=customers.index)
+
+    wanted = 1.5 + (table.plan == "plus").mean() / 4
+    assert value(numbered, {"policy": named, "inputs": "frame"}) == pytest.approx(wanted)
+    with pytest.raises(InputError, match="2 probabilities"):
+        value(numbered, {"policy": lambda rows: named(rows).to_numpy(), "inputs": "frame"})
+
+
 def test_a_column_is_followed_through_an_episode():
     rng = np.random.default_rng(0)
     actions = rng.integers(2, size=(300, 3))

@@ -18,6 +18,7 @@ from torch_ope.options.policies import PolicySpec
 from torch_ope.policies.formats.action_table import state_keys
 from torch_ope.policies.formats.base import Format, Loaded
 from torch_ope.policies.target import Target
+from torch_ope.spaces import raw
 
 if TYPE_CHECKING:
     from torch_ope.data.tables.codebook import Codebook
@@ -33,14 +34,15 @@ class FramePolicy:
     inputs: str
     source: str = "the policy"
     codebook: Codebook | None = None
-    # How many discrete actions the log shows, or 0 if its actions are vectors or continuous.
-    discrete: int = 0
+    # The log's discrete actions, or none if its actions are vectors or continuous.
+    discrete: range = range(0)
     input_dtype = torch.float64
 
     def bound(self, target: Target, log: Transitions) -> Target:
         """`target` in the names of this log. Probabilities are followed, and not only the highest."""
         labels, space = log.codebook and log.codebook.actions, (log.spaces or log.guess_spaces()).action
-        discrete = int(space.n) if type(space) is Discrete else 0
+        space = raw(space)
+        discrete = range(space.start, space.start + space.n) if isinstance(space, Discrete) else range(0)
         policy = replace(self, source=target.source, codebook=log.codebook, discrete=discrete)
         target = replace(target, policy=policy)
         sample = to_tensors(thinned(log.observations, _PROBE_ROWS), torch.device("cpu"))
@@ -59,7 +61,9 @@ class FramePolicy:
                 raise InputError(self.source, cause, "Give the log as a table, or use inputs: numpy")
             return self.function(codebook.frame(observations))
         if codebook and codebook.variables and not any(each.size for each in codebook.variables):
-            return self.function(codebook.frame(observations).to_numpy(copy=True))
+            frame = codebook.frame(observations)
+            flags = frame.select_dtypes(bool).columns
+            return self.function(frame.astype(dict.fromkeys(flags, int)).to_numpy(copy=True))
         return self.function(
             nested({key: x.numpy(force=True).copy() for key, x in leaves(observations).items()})
         )
@@ -85,12 +89,13 @@ class FramePolicy:
         places = np.arange(values.shape[1])
         if names is not None and codebook and codebook.actions:
             places = codebook.action_indices(list(names), self.source, "its columns")
-        elif names is not None and names.dtype.kind in "biu":
-            places = np.asarray(names, np.int64)
-        elif codebook and codebook.actions and len(places) != self.discrete:
-            cause = f"it returned {len(places)} probabilities for {listed(map(str, codebook.actions))}"
+        elif names is not None and names.dtype.kind in "biuf":
+            places = np.asarray(names, np.int64) - self.discrete.start
+        elif len(places) < len(self.discrete):
+            actions = (codebook and codebook.actions) or self.discrete
+            cause = f"it returned {len(places)} probabilities for the actions {listed(map(str, actions))}"
             raise InputError(self.source, cause, "Return a data frame with the actions as its columns")
-        whole = probabilities.new_zeros(len(values), max(self.discrete, int(places.max()) + 1))
+        whole = probabilities.new_zeros(len(values), max(len(self.discrete), int(places.max()) + 1))
         return Categorical(whole.index_add_(1, torch.tensor(places), probabilities), validate_args=False)
 
 
