@@ -44,7 +44,7 @@ def contents(folder):
 def test_json_is_strict_and_reads_back(results, tmp_path):
     save_results(results, tmp_path)
     saved = json.loads((tmp_path / "results.json").read_text(), parse_constant=pytest.fail)
-    assert saved["format"] == 1 and saved["settings"]["gamma"] == 0.99 and "torch" in saved["versions"]
+    assert saved["format"] == 2 and saved["settings"]["gamma"] == 0.99 and "torch" in saved["versions"]
     assert [policy["step"] for policy in saved["policies"]] == list(range(2048, 16385, 2048))
     assert saved["policies"][2]["value"] is None and saved["policies"][2]["interval"] is None
     assert load_results(tmp_path) == results

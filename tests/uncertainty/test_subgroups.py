@@ -45,6 +45,14 @@ def test_numbers_are_cut_at_quartiles_and_gaps_make_a_group(table):
     assert [group.log.episodes for group in groups.values()] == pytest.approx([350] * 4 + [100], abs=25)
 
 
+def test_a_small_group_is_weak_and_says_why(table, capsys):
+    rare = table.episode < 20
+    results = evaluated(table.assign(obs=table.obs.mask(rare, "rare")), "obs")
+    assert [group[0].trust for group in results.subgroups.values()] == ["ok", "ok", "weak"]
+    torch_ope.print_results(results)
+    assert "always, where obs = rare: " in capsys.readouterr().out and "The log is worth" in to_html(results)
+
+
 def test_the_page_shows_all_of_it_as_text(table):
     page = to_html(results := evaluated(table, "obs"))
     wanted = (

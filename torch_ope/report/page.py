@@ -11,6 +11,7 @@ from torch_ope.report.terminal import (
     confidence,
     cross_check_name,
     lead_over_logged,
+    own_reasons,
     printer_for,
     risk_cells,
     with_logged,
@@ -149,9 +150,10 @@ def _risks(results: Results, show: Printer) -> Table:
 
 
 def _support(results: Results) -> Table:
-    def row(policy: PolicyResult) -> Row:
+    def row(policy: PolicyResult, group: str | None = None) -> Row:
         found = policy.diagnostics
         cells = {
+            "Group": group,
             "Policy": policy.name,
             "Verdict": policy.trust,
             "Steps unlike the log": f"{found.unseen_steps:.0%}" if found else None,
@@ -164,7 +166,10 @@ def _support(results: Results) -> Table:
         "An estimate rests on logged steps that resemble the policy's own. The effective transitions are "
         f"how many of its own the log's {results.log.transitions:,} are worth."
     )
-    return Table("Where each policy acts outside the log", explanation, list(map(row, results.ranked)))
+    rows = list(map(row, results.ranked))
+    for name, group in results.subgroups.items():
+        rows += [row(policy, name) for policy in group.ranked if own_reasons(results, policy)]
+    return Table("Where each policy acts outside the log", explanation, rows)
 
 
 def _decision(results: Results, show: Printer) -> Iterable[str]:

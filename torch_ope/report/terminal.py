@@ -100,8 +100,8 @@ def _cells(page: Printer, results: Results, rank: int | None, policy: PolicyResu
 
 
 def lead_over_logged(results: Results, policy: PolicyResult) -> Difference | None:
-    """None unless both have a value."""
-    if results.logged is None or policy is results.logged or policy.value is None:
+    """None unless both have a value, and their errors are paired."""
+    if not (results.logged and results.covariance) or policy is results.logged or policy.value is None:
         return None
     return lead(results, policy, results.logged)
 
@@ -146,6 +146,14 @@ def _print_risks(page: Printer, results: Results) -> None:
         page.table([{"policy": name, **risk_cells(page, r), "estimator": r.method} for name, r in risks])
 
 
+def own_reasons(results: Results, in_group: PolicyResult) -> list[str]:
+    """The reasons for a policy's verdict in a subgroup, but for those that it has in the whole `results`."""
+    general = {
+        reason for policy in with_logged(results) if policy.name == in_group.name for reason in policy.reasons
+    }
+    return [reason for reason in in_group.reasons if reason not in general]
+
+
 def _print_subgroups(page: Printer, results: Results) -> None:
     rows: list[dict[str, str | None]] = [
         {
@@ -163,6 +171,10 @@ def _print_subgroups(page: Printer, results: Results) -> None:
     if rows:
         page.say("Subgroups of start states", "bold")
         page.table(rows)
+    for name, group in results.subgroups.items():
+        for policy in group.ranked:
+            for reason in own_reasons(results, policy):
+                page.say(f"{policy.name}, where {name}: {reason}.")
 
 
 def _pick_line(page: Printer, results: Results, pick: PolicyResult) -> str:

@@ -15,6 +15,8 @@ from torch_ope.uncertainty.returns import MOST_MISSING, risk
 
 # Weights have a mean of 1, unless the log lacks some of the policy's episodes or its propensities are wrong.
 _MOST_IMBALANCE = 0.25
+# PDIS is not normalised, so it loses all the weight that estimated propensities do.
+_MOST_UNNORMALISED = 0.1
 
 
 class SecondOpinion(NamedTuple):
@@ -67,6 +69,8 @@ def _opinion(
     # Only Q̂ can say what the policy would have earned after an episode was cut.
     whole = weighted.episodes.missing_share(weighted.final) <= MOST_MISSING
     kept = {name: each for name, each in found.items() if each and (whole or name == "dr")}
+    if estimated and abs(weighted.final.mean() - 1) > _MOST_UNNORMALISED:
+        kept.pop("pdis", None)
     checks = {}
     for name, (value, stderr) in kept.items():
         width = half_width(stderr**2, delta)

@@ -13,7 +13,7 @@ from torch_ope.linear.influence import Influence
 from torch_ope.linear.repair import relative_fit
 from torch_ope.rows.chunks import Chunk
 
-# Fewer rows of a state may all take one action by chance.
+# If the policy itself would have logged fewer rows of a state's other actions, they may be missing by chance.
 _TELLING_ROWS = 5
 
 
@@ -64,7 +64,8 @@ class FitStatistics:
         rows, counts = self.problem.rows, table.counts
         choice = rows.targets[self.policy].choice(table.states, rows.actions.space, 1)
         visits, logged = table.by_pair(self.visits, choice), counts.sum(1, keepdim=True)
-        varied = (logged > 0) & ((counts.amax(1, keepdim=True) < logged) | (logged < _TELLING_ROWS))
+        due = table.by_pair(logged[:, 0], choice).mul(counts == 0).sum(1, keepdim=True)
+        varied = (logged > 0) & ((counts.amax(1, keepdim=True) < logged) | (due < _TELLING_ROWS))
         self.unlogged_visits = visits[(counts == 0) & ~varied].sum().item()
         self.imputed_visits = visits[(counts == 0) & varied].sum().item()
         self.visits, self.counts = visits.flatten(), counts.flatten()
