@@ -68,7 +68,7 @@ class Tuning:
     one_step_error: float = 0.5
     off_log_error: float = 1.0
     # The model's error nears this share of the value at stake, and is half that at this disagreement.
-    model_error: float = 0.12
+    model_error: float = 0.11
     telling_disagreement: float = 0.01
 
     def for_log(self, rows: int) -> Tuning:

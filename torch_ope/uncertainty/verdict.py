@@ -43,6 +43,9 @@ class Rule(NamedTuple):
     sentence: str
 
 
+# By its definition, 1% of the steps of the logging policy itself are unseen.
+_MOST_UNSEEN = 0.1
+
 RULES = {
     "unlogged actions": Rule(
         lambda e: e.found.unlogged_visits,
@@ -58,12 +61,12 @@ RULES = {
     ),
     "unseen steps": Rule(
         lambda e: e.found.unseen_steps,
-        0.2,
+        _MOST_UNSEEN,
         math.inf,
         "about {x:.0%} of its steps would be unlike any in the log, which lacks {e.missing}",
     ),
     "stray episodes": Rule(
-        lambda e: e.found.stray_episodes * (e.found.unseen_steps <= 0.2),
+        lambda e: e.found.stray_episodes * (e.found.unseen_steps <= _MOST_UNSEEN),
         0.2,
         math.inf,
         "about {x:.0%} of its episodes would soon take a step unlike any in the log, which lacks {e.missing}",
