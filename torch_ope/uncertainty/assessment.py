@@ -15,9 +15,9 @@ from torch_ope.linear.certificate import RIDGES, certificates
 from torch_ope.linear.theory.rates import MORE_TO_HALVE
 from torch_ope.policies.target import Target
 from torch_ope.results import Bound, Diagnostics, PolicyResult
+from torch_ope.rows import geometry
 from torch_ope.rows.sums import LogSums
 from torch_ope.training.loop import SNAPSHOTS
-from torch_ope.uncertainty import geometry
 from torch_ope.uncertainty.approximation import approximation_error
 from torch_ope.uncertainty.coverage import unlogged_actions
 from torch_ope.uncertainty.cross_checks import NO_OPINION, SecondOpinion, second_opinions
