@@ -1,6 +1,7 @@
-"""Adam in each layer's own eigenbasis, a one-sided form of SOAP (Vyas et al., 2024)."""
+"""Adam in each layer's own eigenbases: SOAP (Vyas et al., 2024)."""
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,10 @@ from torch import Tensor, nn
 from torch_ope import ranks
 from torch_ope.modules import mixed_precision
 
-_MOMENTUM, _SQUARES, _COVARIANCE = 0.9, 0.99, 0.97
-_REFRESH_EVERY = 40
-_EARLY_REFRESHES = (1, 4, 10, 20)
-# Past this many inputs, a layer's eigenvectors cost more than they save.
+_MOMENTUM, _SQUARES, _COVARIANCE = 0.9, 0.99, 0.94
+_OBSERVE_EVERY, _REFRESH_EVERY = 4, 80
+_EARLY_REFRESHES = (1, 2, 4, 10, 20, 40)
+# Past this many inputs or outputs, a layer's eigenvectors cost more than they save.
 _WIDEST = 600
 
 
@@ -24,28 +25,57 @@ class Phase(NamedTuple):
 
 
 def _matrices(weight: Tensor) -> Tensor:
-    """A weight as [outputs, inputs], or an ensemble's as [members, outputs, inputs]."""
-    return weight if weight.ndim == 3 else weight.flatten(1)
+    """A weight as [1, outputs, inputs], or an ensemble's as [members, outputs, inputs]."""
+    return weight if weight.ndim == 3 else weight.flatten(1)[None]
 
 
 class _Axes(nn.Module):
-    """The eigenvectors of a running mean of GᵀG, for one weight's gradients G [..., outputs, inputs]."""
+    """The eigenvectors of a running mean of GᵀG, for each of a stack of gradients G [count, any, size]."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, count: int, size: int) -> None:
         super().__init__()
-        *members, _, inputs = self.shape = _matrices(weight).shape
-        self.covariance = nn.Buffer(torch.zeros(*members, inputs, inputs, dtype=torch.float32))
-        self.vectors = nn.Buffer(torch.eye(inputs, dtype=torch.float32).repeat(*members, 1, 1))
+        self.covariance = nn.Buffer(torch.zeros(count, size, size, dtype=torch.float32))
+        self.vectors = nn.Buffer(torch.eye(size, dtype=torch.float32).repeat(count, 1, 1))
 
-    def refresh(self, momentum: Tensor) -> None:
-        """Find the eigenvectors again, and turn `momentum` from the old ones to the new."""
-        covariance = self.covariance.double().nan_to_num()
-        # Dead units repeat the eigenvalue 0, on which `eigh` can fail to converge. A shift avoids that.
-        shifted = covariance / covariance.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-300)
-        shifted.diagonal(dim1=-2, dim2=-1).add_(1.0)
-        vectors = torch.linalg.eigh(shifted).eigenvectors.float()
-        momentum.copy_(momentum @ self.vectors.mT @ vectors)
-        self.vectors.copy_(vectors)
+    def update(self, gradients: Tensor, momentum: Tensor, phase: Phase) -> None:
+        """A refresh is one step of orthogonal iteration. It turns `momentum` from the old axes to the new."""
+        if phase.observes:
+            self.covariance.lerp_((gradients.mT @ gradients).float(), 1 - _COVARIANCE)
+        if phase.refreshes:
+            with mixed_precision(gradients.device, False):
+                scale = self.covariance.norm(dim=(1, 2), keepdim=True)
+                # The shift leaves the axes of dead units as they were.
+                iterated = (self.covariance / scale).nan_to_num() @ self.vectors + 1e-6 * self.vectors
+                vectors = torch.linalg.qr(iterated).Q
+                momentum.copy_(momentum @ (self.vectors.mT @ vectors))
+                self.vectors.copy_(vectors)
+
+
+class _Stack(nn.Module):
+    """Weights of one shape, which share each product. They are at `places` among all the parameters."""
+
+    def __init__(self, places: list[int], count: int, outputs: int, inputs: int) -> None:
+        super().__init__()
+        self.places, self.shape = places, (count, outputs, inputs)
+        self.inputs, self.outputs = (
+            _Axes(count, size) if size <= _WIDEST else None for size in (inputs, outputs)
+        )
+
+    def turned(self, gradients: tuple[Tensor, ...], momentum: Tensor, phase: Phase) -> Tensor:
+        """From all the parameters' gradients, its own in its axes."""
+        turned = own = torch.cat([_matrices(gradients[place]) for place in self.places]).float()
+        if self.inputs:
+            self.inputs.update(own, momentum.view(self.shape), phase)
+            turned = turned @ self.inputs.vectors
+        if self.outputs:
+            self.outputs.update(own.mT, momentum.view(self.shape).mT, phase)
+            turned = self.outputs.vectors.mT @ turned
+        return turned.flatten()
+
+    def turned_back(self, step: Tensor) -> Tensor:
+        step = step.view(self.shape)
+        step = step @ self.inputs.vectors.mT if self.inputs else step
+        return (self.outputs.vectors @ step if self.outputs else step).flatten()
 
 
 class WhitenedAdam(nn.Module):
@@ -53,55 +83,50 @@ class WhitenedAdam(nn.Module):
 
     def __init__(self, rates: dict[nn.Parameter, float], decay: float = 0.0, whiten: bool = True) -> None:
         super().__init__()
-        self._parameters_, self._rates, self._decay = list(rates), list(rates.values()), decay
-        self._sizes = [parameter.numel() for parameter in rates]
-        self._axes = [
-            _Axes(p) if whiten and p.ndim > 1 and _matrices(p).shape[-1] <= _WIDEST else None for p in rates
+        self._weights, self._rates, self._decay = list(rates), list(rates.values()), decay
+        alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for place, weight in enumerate(rates):
+            alike[_matrices(weight).shape[1:] if whiten and weight.ndim > 1 else ()].append(place)
+        self._plain = alike.pop((), [])
+        self._stacks = [
+            _Stack(places, sum(len(_matrices(self._weights[place])) for place in places), *shape)
+            for shape, places in alike.items()
         ]
-        self.axes = nn.ModuleList(axes for axes in self._axes if axes is not None)
+        self.stacks = nn.ModuleList(self._stacks)
+        # All the steps are one vector: each stack's, and then those of the plain parameters.
+        self._order = [*(place for stack in self._stacks for place in stack.places), *self._plain]
+        self._sizes = [self._weights[place].numel() for place in self._order]
+        self._parts = [math.prod(stack.shape) for stack in self._stacks]
+        self._parts.append(sum(self._sizes) - sum(self._parts))
         self.momentum = nn.Buffer(torch.zeros(sum(self._sizes), dtype=torch.float32))
         self.squares = nn.Buffer(torch.zeros_like(self.momentum))
         self.pace = nn.Buffer(torch.zeros((), dtype=torch.float32), persistent=False)
-        self.to(self._parameters_[0].device)
+        self.to(self._weights[0].device)
 
     def begin(self, count: int, pace: float) -> Phase:
         """Prepare step number `count`, from 1, at `pace` times the rates."""
         self.pace.fill_(pace * math.sqrt(1 - _SQUARES**count) / (1 - _MOMENTUM**count))
         refreshes = count in _EARLY_REFRESHES or count % _REFRESH_EVERY == 0
-        return Phase(count <= _REFRESH_EVERY or count % 2 == 0, refreshes)
+        return Phase(count <= _EARLY_REFRESHES[-1] or count % _OBSERVE_EVERY == 0, refreshes)
 
     def step(self, loss: Tensor, phase: Phase) -> None:
         """Descend the mean of the ranks' losses."""
-        gradients = torch.autograd.grad(loss, self._parameters_, materialize_grads=True)
+        gradients = torch.autograd.grad(loss, self._weights, materialize_grads=True)
         if ranks.count() > 1:
             gradients = tuple(gradient / ranks.count() for gradient in gradients)
             ranks.add_(gradients)
         with torch.no_grad(), mixed_precision(loss.device):
-            turned = self._turned(gradients, phase)
+            pairs = zip(self._stacks, self.momentum.split(self._parts), strict=False)
+            parts = [stack.turned(gradients, momentum, phase).float() for stack, momentum in pairs]
+            turned = torch.cat(parts + [gradients[place].flatten().float() for place in self._plain])
             turned /= turned.norm().clamp(min=1)
             self.momentum.lerp_(turned, 1 - _MOMENTUM)
-            self.squares.lerp_(turned.square(), 1 - _SQUARES)
-            steps = (self.momentum / self.squares.sqrt().add_(1e-12)).mul_(self.pace).split(self._sizes)
-            for weight, rate, axes, step in zip(
-                self._parameters_, self._rates, self._axes, steps, strict=True
-            ):
-                step = step if axes is None else step.view(axes.shape) @ axes.vectors.mT
+            self.squares.lerp_(turned.square_(), 1 - _SQUARES)
+            steps = (self.squares + 1e-24).rsqrt_().mul_(self.momentum).mul_(self.pace)
+            for stack, part in zip(self._stacks, steps.split(self._parts), strict=False):
+                part.copy_(stack.turned_back(part))
+            for place, step in zip(self._order, steps.split(self._sizes), strict=True):
+                weight, rate = self._weights[place], self._rates[place]
                 if self._decay and weight.ndim > 1:
-                    weight.mul_(1 - rate * self._decay * self.pace)
+                    weight.addcmul_(weight, self.pace, value=-rate * self._decay)
                 weight.sub_(step.view_as(weight), alpha=rate)
-
-    def _turned(self, gradients: tuple[Tensor, ...], phase: Phase) -> Tensor:
-        """All the gradients in their layers' axes, as one vector."""
-        turned = []
-        for gradient, axes, momentum in zip(
-            gradients, self._axes, self.momentum.split(self._sizes), strict=True
-        ):
-            if axes is not None:
-                gradient = _matrices(gradient).float()
-                if phase.observes:
-                    axes.covariance.lerp_((gradient.mT @ gradient).float(), 1 - _COVARIANCE)
-                if phase.refreshes:
-                    axes.refresh(momentum.view_as(gradient))
-                gradient = gradient @ axes.vectors
-            turned.append(gradient.flatten().float())
-        return torch.cat(turned)
