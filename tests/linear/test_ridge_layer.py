@@ -203,7 +203,7 @@ def test_a_divergent_series_has_no_value_and_spares_the_other_policies():
 def test_spectral_radius_matches_eigenvalues(dim, seed, kind):
     matrix = np.random.default_rng(seed).normal(size=(dim, dim))
     matrix = matrix if kind == "any" else np.triu(matrix, int(kind == "nilpotent"))
-    close(Radius.of(torch.tensor(matrix)).settle(0.0), np.abs(np.linalg.eigvals(matrix)).max(), 1e-5)
+    close(Radius.of(torch.tensor(matrix)).settle(), np.abs(np.linalg.eigvals(matrix)).max(), 1e-5)
 
 
 @pytest.mark.parametrize("span", [*SPANS, {"horizon": 2}])

@@ -64,7 +64,7 @@ class RidgeFit:
     @property
     def spectral_radius(self) -> Tensor:
         """ρ(M̂). The true M has at most 1."""
-        return self._radius.settle(0.0)
+        return self._radius.settle()
 
     def radius_below(self, limit: float) -> Tensor:
         """Whether ρ(M̂) < limit, without computing ρ where a cheap bound settles it."""

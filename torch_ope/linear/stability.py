@@ -1,5 +1,6 @@
 """Whether the powers of M̂ stay bounded."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -24,9 +25,11 @@ class Radius:
     """An `upper` bound on ρ of [..., d, d], which tightens on demand by Gelfand's formula ‖Mⁿ‖^(1/n).
 
     At n = 2²² it is ρ to about 1e-6. Squaring is faster than `eigvals`, and unlike it never leaves a GPU.
+    The `lower` bound is (|tr Mⁿ| / d)^(1/n).
     """
 
     upper: Tensor
+    lower: Tensor
     power: Tensor
     log_scale: Tensor
     squarings: int = 0
@@ -42,14 +45,17 @@ class Radius:
         single = dim > _NARROW and precision >= torch.finfo(torch.float32).eps
         if single and (torch.linalg.matrix_norm(matrix) ** 2 < _WELL_SCALED * dim).all():
             matrix = matrix.float()
-        return cls(upper, matrix, torch.zeros_like(upper))
+        return cls(upper, torch.zeros_like(upper), matrix, torch.zeros_like(upper))
 
     def __getitem__(self, policy: int) -> Radius:
-        return Radius(self.upper[policy], self.power[policy], self.log_scale[policy], self.squarings)
+        upper, lower, power, log_scale = (
+            x[policy] for x in (self.upper, self.lower, self.power, self.log_scale)
+        )
+        return Radius(upper, lower, power, log_scale, self.squarings)
 
-    def settle(self, limit: float) -> Tensor:
-        """The bound, once all of it is below `limit` or it has reached ρ."""
-        while self.squarings <= _SQUARINGS and not (self.upper < limit).all():
+    def settle(self, limit: float = math.nan) -> Tensor:
+        """The upper bound, once it has reached ρ, or each ρ is known to be on one side of `limit`."""
+        while self.squarings <= _SQUARINGS and not ((self.upper < limit) | (self.lower > limit)).all():
             if self.squarings:
                 self.power = _squared(self.power)
             norm, tiny = torch.linalg.matrix_norm(self.power), torch.finfo(self.power.dtype).tiny
@@ -57,6 +63,8 @@ class Radius:
             self.upper = self.upper.minimum(self.log_scale.exp())
             # Entries that have decayed would become subnormal, which many processors handle slowly.
             unit = self.power / norm.clamp(min=tiny)[..., None, None]
+            mean = unit.diagonal(dim1=-2, dim2=-1).double().mean(-1).abs()
+            self.lower = self.lower.maximum(self.log_scale.exp() * mean**0.5**self.squarings)
             self.power = torch.nn.functional.hardshrink(unit, tiny ** (1 / 3))
             self.squarings += 1
         return self.upper
