@@ -31,6 +31,8 @@ _SAMPLE_ROWS = 8192
 # The leading components kept of an agent's layer. More cost time and did not lower the error.
 _KEPT = 128
 _KEPT_FOR_EACH_ACTION = 64
+# A fit costs the cube of its columns, so many actions share about this many, unless a size is given.
+_SHARED_COLUMNS, _FEWEST_KEPT = 1300, 8
 
 
 class _Source(NamedTuple):
@@ -98,13 +100,20 @@ class Bases:
         actions = torch.as_tensor(log.actions[rows], device=self.device)
         return to_tensors(log.observations[rows], self.device), actions
 
+    def _kept(self, most: int) -> int:
+        if not isinstance(space := self.spaces.action, Discrete):
+            return most
+        return min(most, max(_SHARED_COLUMNS // int(space.n), _FEWEST_KEPT))
+
     def _layer(self, part: Part, agent: Target) -> _Source:
         observations, actions = self._sample
         agent = untrained(agent) if part.kind == "untrained" else agent
         few = each(lambda values: values[:2], observations), actions[:2]
         layer = agent_layer(agent, part.argument, *few, actor=part.kind == "actor")
         keep = _KEPT_FOR_EACH_ACTION if isinstance(self.spaces.action, Discrete) else _KEPT
-        return _Source(layer, agent.source, layer.sees_actions, keep)
+        return _Source(
+            layer, agent.source, layer.sees_actions, keep if layer.sees_actions else self._kept(keep)
+        )
 
     def _classical(self, part: Part) -> _Source:
         encoder = SpaceEncoder(self.spaces.observation).to(self.device).eval().requires_grad_(False)
@@ -112,6 +121,8 @@ class Bases:
         function = CLASSICAL[part.kind](encoder(self._sample[0]), part.size)
         # Products of high degree are far larger than the others, and must not drown them.
         keep = None if part.kind == "polynomial" else MOST_FEATURES
+        if part.kind in ("fourier", "tiles") and not part.size:
+            keep = self._kept(MOST_FEATURES)
         return _Source(lambda observations: function(encoder(observations)), self._name, False, keep)
 
     def _source(self, part: Part, own: Target) -> _Source:
