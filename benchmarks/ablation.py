@@ -14,7 +14,8 @@ from torch_ope.uncertainty.verdict import RULES
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "no-model-error": {"model_error": 0.0},
+    "no-disputed-error": {"disputed_error": 0.0},
+    "no-shared-error": {"shared_error": 0.0},
     "no-off-log-error": {"off_log_error": 0.0},
     "no-alternative-fits": {"learned_sensitivity": 0.0},
     "no-margin": {"margin": 1e9},

@@ -9,7 +9,7 @@ from torch_ope.tuning import EFFORTS, Tuning
 BRIEF = Tuning(
     widths=(48, 48),
     rounds=140,
-    rounds_beside_model=1.0,
+    rounds_beside_model=(1.0, 1.0),
     members=2,
     model_widths=(32, 32, 32),
     model_rounds=100,

@@ -8,10 +8,10 @@ class Tuning:
     """What the defaults trade off. To vary one, pass `effort=Tuning(...)`. A round is four training steps."""
 
     # The feature network. More width and rounds lower the error where the log covers the policy.
-    widths: tuple[int, ...] = (128, 128, 128)
+    widths: tuple[int, ...] = (96, 96, 96)
     rounds: int = 1000
-    # The share of those rounds that it takes beside a transition model, whose rows make up for the rest.
-    rounds_beside_model: float = 0.4
+    # The share of those rounds that it takes beside an exact transition model, and beside a noisy one.
+    rounds_beside_model: tuple[float, float] = (0.06, 0.5)
     rate: float = 3e-3
     # A borrowed network has more to lose.
     agent_rate: float = 3e-4
@@ -24,11 +24,11 @@ class Tuning:
 
     # The transition model. The mean of more members errs less off the log, at a cost in proportion.
     members: int = 3
-    model_widths: tuple[int, ...] = (128, 128, 128, 128)
-    model_rounds: int = 750
+    model_widths: tuple[int, ...] = (96, 96, 96, 96)
+    model_rounds: int = 300
     model_rate: float = 5e-3
     # Training winds down once the standardised held-out error is below this. Higher saves time on easy tasks.
-    settled_error: float = 0.02
+    settled_error: float = 0.015
     # More decay extrapolates more smoothly, and fits the log less closely.
     model_decay: float = 0.3
 
@@ -67,9 +67,10 @@ class Tuning:
     fixed_sensitivity: float = 3.0
     one_step_error: float = 0.5
     off_log_error: float = 1.0
-    # The model's error nears this share of the value at stake, and is half that at this disagreement.
-    model_error: float = 0.11
-    telling_disagreement: float = 0.01
+    disputed_error: float = 0.2
+    # An error that all members share nears this part of the stake, and is half that at this disagreement.
+    shared_error: float = 0.075
+    telling_disagreement: float = 0.009
 
     def for_log(self, rows: int) -> Tuning:
         """The same with fewer rounds for a small log, which has less to teach."""
@@ -80,10 +81,16 @@ class Tuning:
 
 EFFORTS = {
     "fast": Tuning(
-        widths=(64, 64, 64), rounds=400, model_widths=(64, 64, 64), model_rounds=300, imagined_rows=12_000
+        widths=(64, 64, 64), rounds=400, model_widths=(64, 64, 64), model_rounds=150, imagined_rows=12_000
     ),
     "default": Tuning(),
     "thorough": Tuning(
-        widths=(192, 192, 192), rounds=2000, members=5, model_rounds=2000, imagined_rows=100_000
+        widths=(160, 160, 160),
+        rounds=2000,
+        members=5,
+        model_widths=(128,) * 5,
+        model_rounds=1000,
+        settled_error=0.005,
+        imagined_rows=100_000,
     ),
 }

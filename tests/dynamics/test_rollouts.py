@@ -110,3 +110,12 @@ def test_the_model_is_trained_only_where_it_is_used():
     log, brief = linear_system_log(), replace(EFFORTS["default"], rounds=5, model_rounds=5)
     assert train(log, constant(0.0), effort=brief, imagine=False).model is None
     assert evaluate(log, constant(0.0), effort=brief, features="observations")[0].imagined == 0
+
+
+def test_one_unexplained_ending_does_not_drain_a_briefly_trained_model():
+    log = drift_log((-0.2, 0.2), lambda s: 1.0)
+    ended = np.arange(len(log)) == 19
+    log = Transitions(log.observations, log.actions, log.rewards, log.next_observations, ended, log.truncated)
+    (result,) = evaluate(log, constant(0.0), gamma=0.99, effort=replace(EFFORTS["fast"], model_rounds=10))
+    # One ending in 6,000 steps leaves 1 / (0.01 + 1 / 6000) = 98.4.
+    assert result.value == pytest.approx(98.4, abs=1.7)

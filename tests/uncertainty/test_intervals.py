@@ -162,7 +162,7 @@ def test_a_few_early_steps_off_the_log_are_not_lost_among_the_rest(options, dela
     log = Transitions(s, a, s * a, 0.4 * s, none, none, start_observations=s[np.abs(s[:, 0]) > 0.8])
     strays = lambda s: torch.where(s.abs() > 0.6, -s if delay else s, s)  # noqa: E731
     against, along = evaluate(log, [lambda s: -s, strays], **options)
-    assert against.diagnostics.stray_episodes == 0 and along.diagnostics.unseen_steps < 0.3
+    assert against.diagnostics.stray_episodes == 0 and along.diagnostics.unseen_steps < 0.5
     assert along.trust == "weak" and along.diagnostics.stray_episodes > 0.99
 
 

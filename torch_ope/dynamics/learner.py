@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, embedding
 
 from torch_ope import ranks
 from torch_ope.data.blocks import BLOCK_ROWS, rows_of, sampled_blocks
@@ -64,15 +64,17 @@ class ModelLearner(Learner):
 
     def _errors(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each member's errors and predicted log noise on the known outcomes, and the loss on the endings."""
-        predicted: Prediction = self.network(self._inputs[rows])
-        ended, unexplained, reward = self._endings[rows].unbind(-1)
+        inputs, outcomes, known, ends = (
+            embedding(rows, table) for table in (self._inputs, self._outcomes, self._known, self._endings)
+        )
+        predicted: Prediction = self.network(inputs)
+        ended, unexplained, reward = ends.unbind(-1)
         logits = predicted.ending_logit
         endings = binary_cross_entropy_with_logits(logits, unexplained.expand_as(logits))
         endings = (
             endings * self.network.other_endings + (ended * (predicted.last_reward - reward).square()).mean()
         )
-        known = self._known[rows]
-        return known * (predicted.mean - self._outcomes[rows]), known * predicted.log_noise, endings
+        return known * (predicted.mean - outcomes), known * predicted.log_noise, endings
 
     def round(self) -> Iterator[Named]:
         places = torch.randint(len(self._own), (STEPS_A_ROUND, *self._size))

@@ -13,11 +13,13 @@ from torch_ope.encoders import Standardize, action_encoder, is_image
 from torch_ope.observations import Observations
 from torch_ope.spaces import Spaces, subspaces
 
-_LOG_LEAST_NOISE = -5.0
+_LEAST_NOISE, _LOG_MOST_NOISE = math.exp(-5), 20.0
 # A policy may earn a little more or less in a step than any in the log: this share of the rewards' range.
 _REWARD_MARGIN = 0.2
 # A direction with less variance than this, among standardised outcomes, has none but rounding.
 _ROUNDING = 1e-9
+# More would overflow a CPU's cache.
+_ROWS_AT_ONCE = 768
 
 
 def can_model(spaces: Spaces) -> bool:
@@ -71,6 +73,7 @@ class TransitionModel(nn.Module):
         # These keep what the log's outcomes always keep, such as two columns that are equal.
         self.projection, self.noise_mixing = (nn.Buffer(torch.eye(size + 1)) for _ in range(2))
 
+    @torch.no_grad()
     def adapt(
         self, states: Tensor, actions: Tensor, rewards: Tensor, following: Tensor, live: Tensor
     ) -> Tensor:
@@ -85,6 +88,9 @@ class TransitionModel(nn.Module):
         self.endings.copy_(ending_limits(reached, following[stepped & ~live]))
         explained = stepped & ~live & outside(following, self.endings)
         self.other_endings.copy_((~live & ~explained).any())
+        # From even odds, a rare ending would take long to become as rare, and every step would leak value.
+        rate = (~live & ~explained).double().mean()
+        self.network.head.bias.view(self.network.shape.members, -1)[:, -2] = rate.logit(1e-7)
 
         outcomes = torch.cat([changes, rewards[:, None]], 1)[live]
         self.outcomes.adapt(outcomes)
@@ -121,9 +127,10 @@ class TransitionModel(nn.Module):
 
     def forward(self, inputs: Tensor) -> Prediction:
         """Each member's, with a leading axis of members."""
-        output = self.network(inputs)
+        at_once = _ROWS_AT_ONCE if inputs.is_cpu else inputs.shape[-2]
+        output = torch.cat([self.network(part) for part in inputs.split(at_once, -2)], 1)
         mean, noise = output[..., :-2].chunk(2, -1)
-        log_noise = _LOG_LEAST_NOISE + nn.functional.softplus(noise - _LOG_LEAST_NOISE)
+        log_noise = (noise.clamp(max=_LOG_MOST_NOISE).exp() + _LEAST_NOISE).log()
         return Prediction(mean, log_noise, output[..., -2], output[..., -1])
 
     def step(
@@ -154,6 +161,11 @@ class TransitionModel(nn.Module):
         reward = outcome[:, -1].clamp(low - margin, high + margin)
         last_reward = (self.reward_unit * last_reward.double()).clamp(low, high)
         return Outcome(following, live, reward, last_reward, spread.mean(1).sqrt())
+
+    def deviations(self, states: Tensor, actions: Tensor) -> Tensor:
+        """How far each member's next state and reward are from their mean, [members, N, size + 1]."""
+        members = self(self.inputs(states, actions)).mean
+        return (members - members.mean(0)) @ self.projection * self.outcomes.scale
 
     def observations(self, states: Tensor) -> Observations:
         """Undo `flat`."""

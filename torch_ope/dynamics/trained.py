@@ -18,6 +18,11 @@ class TrainedModel:
     weights: dict[str, Tensor] = field(repr=False)
     steps: int | None = None
 
+    @property
+    def noisiness(self) -> float:
+        """From 0, where it predicts held-out steps exactly, to 1, where every outcome counts as noisy."""
+        return self.weights["noise_share"].mean().item()
+
     def network(self, spaces: Spaces, device: torch.device) -> TransitionModel:
         model = TransitionModel(spaces, self.shape)
         model.load_state_dict(self.weights)

@@ -1,6 +1,7 @@
 """Training the two networks: the features, and the transition model."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -57,11 +58,16 @@ class Trainer(NamedTuple):
     @torch.inference_mode(False)
     @torch.enable_grad()
     def features(
-        self, targets: list[Target], width: int | None, last: Weights, modelled: bool
+        self,
+        targets: list[Target],
+        width: int | None,
+        last: Weights,
+        modelled: Callable[[], TrainedModel | None],
     ) -> LearnedFeatures:
         """The feature network for `targets`, continued from any `last` one.
 
-        `width` is its last layer's. If `modelled`, imagined rows will help it.
+        `width` is its last layer's. Once the inputs are checked, `modelled` gives any transition model.
+        The better that is, the more its rows make up for, and the less the features train.
         """
         log, options, device = self.log, self.options, self.device
         objectives = objectives_of(options.objective)
@@ -87,12 +93,14 @@ class Trainer(NamedTuple):
         training["objective"] = "+".join(objective.name for objective in objectives)
         training |= {"effort": str(options.effort), "policies": [head.name for head in heads]}
         training |= {"transitions": len(log), "torch_ope": __version__}
-        rounds = math.ceil(tuning.rounds * (tuning.rounds_beside_model if modelled else 1))
+        model = modelled()
+        share = np.interp(model.noisiness, (0, 1), tuning.rounds_beside_model) if model else 1
+        rounds = math.ceil(tuning.rounds * share)
         steps = self._run("features", learner, rounds, last, training, *experience.choices)
         if isinstance(network.encoder, CopiedEncoder):
             network.encoder.sign()
-        training["steps_kept"] = {"features": steps}
-        return LearnedFeatures(shape, training, _weights(learner), encoder=own)
+        training["steps_kept"] = {"features": steps} | ({"model": model.steps} if model else {})
+        return LearnedFeatures(shape, training, _weights(learner), model=model, encoder=own)
 
     @torch.inference_mode(False)
     @torch.enable_grad()

@@ -54,3 +54,12 @@ class FeatureNetwork(nn.Module, JointBasis):
 
     def at(self, states: Observations, actions: Tensor) -> Tensor:
         return self(states, actions)
+
+    def values(self, observations: Observations, choices: list[Tensor], weights: Tensor) -> Tensor:
+        """Each policy's mean of φᵀw, [K, N], for `weights` [K, dim]. The mean φ are never formed."""
+        states = self.encoded(observations)
+        if self.discrete:
+            each = torch.stack([weights @ phi.T for phi in self._each_action(states)], -1)
+            return (each * torch.stack(choices)).sum(-1)
+        pairs = zip(choices, weights, strict=True)
+        return torch.stack([torch.stack([self(states, a) @ w for a in draws]).mean(0) for draws, w in pairs])

@@ -140,11 +140,12 @@ class Job:
         store = Store[Saved](None if settings.has_own_code else folder, folder and self.log.digest)
         with training_curves(folder) as record:
             trainer = Trainer(self.log, self.spaces, settings, self.device, stage, record, store)
-            modelled = self._wants_model(True) and trainer.can_model
-            features = trainer.features(self.targets, part.size, self._last_weights(part), modelled)
-            if modelled and (model := self._model(trainer)):
-                features = replace(features, model=model)
-                features.training["steps_kept"]["model"] = model.steps
+            features = trainer.features(
+                self.targets,
+                part.size,
+                self._last_weights(part),
+                lambda: self._model(trainer) if self._wants_model(True) else None,
+            )
         if folder is not None:
             save_features(features, folder / FILE_NAME)
         store.drop(*store.keys())

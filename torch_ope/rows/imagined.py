@@ -23,6 +23,13 @@ from torch_ope.rows.sums import Rows
 
 # This many rollouts are checked step by step, for as long as half of the discounted weight is still to come.
 _CHECKED_ROLLOUTS = 32
+_VALUED_ROWS = 1024
+
+
+def _typical(weights: Tensor, count: int) -> Tensor:
+    """The places of `count` rows, spread evenly over their weight."""
+    shares = weights.double().cumsum(0) / weights.double().sum()
+    return torch.searchsorted(shares, (torch.arange(count).to(shares) + 0.5) / count)
 
 
 class ImaginedSums(NamedTuple):
@@ -47,8 +54,7 @@ class Imagined:
     @classmethod
     def of(cls, simulator: Simulator, rollouts: Rollouts, neighbours: Neighbours) -> Imagined:
         observed, weights, gamma = simulator.model.observations, rollouts.weights, simulator.span.gamma
-        shares = weights.double().cumsum(0) / weights.double().sum()
-        typical = torch.searchsorted(shares, (torch.arange(QUERIES).to(shares) + 0.5) / QUERIES)
+        typical = _typical(weights, QUERIES)
         early = (rollouts.steps < EARLY_STEPS) & (gamma**rollouts.steps >= 0.5) & ~rollouts.left
         early &= rollouts.episodes < _CHECKED_ROLLOUTS
         # A row's weight over the first one's is its discounted chance of being reached.
@@ -72,14 +78,29 @@ class Imagined:
         weights = self.rollouts.weights
         return ((weights * self.rollouts.disagreement).sum() / weights.sum()).item()
 
+    def value_disagreement(self, basis: Basis, q_weights: Tensor) -> float:
+        """The members' standard deviation of r + γQ̂(s′, a′), summed over an episode's discounted steps."""
+        rollouts, gamma = self.rollouts, self.simulator.span.matching_gamma
+        rows = _typical(rollouts.weights, _VALUED_ROWS)
+        following, choices = rollouts.following[rows], rollouts.choices[rows]
+        backups = []
+        for own in self.simulator.model.deviations(rollouts.states[rows], rollouts.actions[rows]):
+            values = self._expected(basis, following + own[:, :-1], choices).double() @ q_weights
+            backups.append(own[:, -1] + gamma * rollouts.live[rows] * values)
+        spreads = torch.stack(backups).std(0, correction=int(len(backups) > 1)) * ~rollouts.left[rows]
+        return (spreads.nan_to_num().mean() * rollouts.weights.sum()).item()
+
+    def _expected(self, basis: Basis, states: Tensor, choices: Tensor) -> Tensor:
+        choices = choices[None] if self.rollouts.actions.is_floating_point() else choices
+        return basis.expected(self.simulator.model.observations(states), [choices])[0]
+
     def rows(self, basis: Basis) -> Rows:
         """With weights that sum to 1."""
         rollouts, observed, phi, next_phi = self.rollouts, self.simulator.model.observations, [], []
         columns = rollouts.states, rollouts.actions, rollouts.following, rollouts.choices
-        for states, actions, following, choice in zip(*(c.split(BLOCK_ROWS) for c in columns), strict=True):
+        for states, actions, following, choices in zip(*(c.split(BLOCK_ROWS) for c in columns), strict=True):
             phi.append(basis.logged(observed(states), actions))
-            choice = choice[None] if actions.is_floating_point() else choice
-            next_phi.append(basis.expected(observed(following), [choice])[0])
+            next_phi.append(self._expected(basis, following, choices))
         weights = rollouts.weights / rollouts.weights.sum()
         return Rows(
             torch.cat(phi), torch.cat(next_phi).mul_(rollouts.live[:, None]), rollouts.rewards, weights
@@ -88,7 +109,7 @@ class Imagined:
     def model_trust(self, rows: FeatureRows, policy: int, q_weights: Tensor) -> float:
         """How much to trust the model, from 0 to 1, by its errors on the validation rows.
 
-        Trust is 1 − Σ|y − ŷ| / Σ|y − Q̂(s, a)|, where y = r + γV̂(s′), and ŷ is the same for the model's step.
+        Trust is 1 − (Σ|y − ŷ| / Σ|y − Q̂(s, a)|)², where y = r + γV̂(s′), and ŷ is y for the model's step.
         Noise in the task is in both sums, so a model earns little where there is much of it.
         """
         log, basis, device, target = rows.log, rows.basis, rows.device, rows.targets[policy]
@@ -120,5 +141,5 @@ class Imagined:
             weights = agreement(choice(observations), actions, rows.actions.variances[policy]).double()
             errors, fitted = (real - imagined).abs(), basis.logged(observations, actions).double() @ q_weights
             ratio = (weights @ errors) / (weights @ (real - fitted).abs())
-            return (1 - ratio).nan_to_num(0.0).clamp(0, 1).item()
+            return (1 - ratio**2).nan_to_num(0.0).clamp(0, 1).item()
         return 0.0

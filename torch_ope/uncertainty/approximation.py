@@ -54,25 +54,24 @@ def approximation_error(statistics: FitStatistics, gaps: dict[str, float], sampl
     own += (
         _model_error(statistics, imagined) if imagined else _feature_error(statistics, bellman, coverage)
     ) ** 2
-    if "log alone" in gaps:
-        # A fit to the log alone is no check on steps that the log lacks.
-        gaps = gaps | {"log alone": gaps["log alone"] * (1 - coverage.unseen_steps)}
-    if "model alone" in gaps and rows.log.is_of_decisions:
-        # Such a log has the policy's own steps, so a poor model matters only as far as it is used.
-        gaps = gaps | {"model alone": gaps["model alone"] * math.sqrt(statistics.fitted.weighting.share)}
+    # A fit to one kind of rows counts as far as the estimate uses them, and the log's only where it has any.
+    share = statistics.fitted.weighting.share
+    telling = {"log alone": (1 - share / 2) * (1 - coverage.unseen_steps), "model alone": math.sqrt(share)}
+    gaps = {name: gap * telling.get(name, 1.0) for name, gap in gaps.items()}
     shared = _sensitivity(statistics, gaps, 0.0 if inexact else sampling.variance)
     incompleteness = bellman and bellman / math.sqrt(bellman**2 + q_variance)
     return Approximation(Error(shared, own), inexact, incompleteness, coverage)
 
 
 def _model_error(statistics: FitStatistics, imagined: Imagined) -> float:
-    """From the ensemble's disagreement along the rollouts, and their steps that are unseen or cut off."""
-    tuning, length = statistics.problem.tuning, statistics.problem.quantity.span.length
-    in_doubt = length * imagined.disagreement**2 / (imagined.disagreement**2 + tuning.telling_disagreement**2)
+    """From what the members disagree on, what they may all get wrong, and steps that are off the log."""
+    problem, tuning = statistics.problem, statistics.problem.tuning
+    length, rough = problem.quantity.span.length, (imagined.disagreement / tuning.telling_disagreement) ** 4
     unseen = length * max(imagined.coverage.unseen_steps - _USUAL_UNSEEN, 0)
-    off_the_log = tuning.off_log_error * math.hypot(unseen / 4, imagined.steps_off_the_log / 2)
-    steps = math.hypot(tuning.model_error * in_doubt, off_the_log)
-    return statistics.fitted.weighting.share * imagined.simulator.stake * steps
+    off_the_log = tuning.off_log_error * math.hypot(unseen / 7, imagined.steps_off_the_log / 4)
+    steps_lost = math.hypot(tuning.shared_error * length * rough / (1 + rough), off_the_log)
+    disputed = tuning.disputed_error * imagined.value_disagreement(problem.rows.basis, statistics.q_weights)
+    return statistics.fitted.weighting.share * math.hypot(disputed, imagined.simulator.stake * steps_lost)
 
 
 def _feature_error(statistics: FitStatistics, bellman: float, coverage: Coverage) -> float:

@@ -1,6 +1,7 @@
 """The log as training batches, with what each policy would do next."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -94,12 +95,13 @@ class Experience:
         places = among[(firsts + torch.arange(SEGMENT)).flatten().numpy() % len(among)]
         index, draw = to_device(places, self.device), int(torch.randint(NEXT_DRAWS, ()))
         observations, following = self.observed(places)
+        at = partial(torch.index_select, dim=0, index=index)
         return Batch(
             observations,
-            self.actions[index],
-            self.rewards[index],
+            at(self.actions),
+            at(self.rewards),
             following,
-            self.live[index],
-            [c[draw % len(c)][index][None] if self._axis else c[index] for c in self.choices],
-            Links(self._links.carry[:, index], self._links.weight[:, index]),
+            at(self.live),
+            [at(c[draw % len(c)])[None] if self._axis else at(c) for c in self.choices],
+            Links(*(part.index_select(1, index) for part in self._links)),
         )

@@ -100,8 +100,8 @@ class FeatureLearner(Learner):
         """Fit a sample of the training rows in closed form. The evidence is its held-out Q and TD errors."""
         experience, network = self._experience, self.network
         nu0 = network.expected(self._starts, experience.policies.at(self._starts, 4, 0)).mean(1)
-        seen = experience.batch(8 * self._rows, experience.seen)
-        held = experience.batch(4 * self._rows, experience.held_out)
+        seen = experience.batch(4 * self._rows, experience.seen)
+        held = experience.batch(2 * self._rows, experience.held_out)
         (phi, next_phi), (held_phi, held_next_phi) = seen.features(network), held.features(network)
         evidence, figures = [], {}
         for k, target in enumerate(experience.policies.targets):

@@ -87,9 +87,7 @@ class TemporalDifference(Objective):
     def prepare(self, network: FeatureNetwork, batch: Batch) -> Named:
         low, high = (end / self.problem.unit for end in self.problem.quantity.range)
         q = self.heads(network.logged(batch.observations, batch.actions))
-        next_q = (network.expected(batch.next_observations, batch.choices) @ self.heads.weight[..., None])[
-            ..., 0
-        ]
+        next_q = network.values(batch.next_observations, batch.choices, self.heads.weight)
         backup = ((batch.rewards / self.problem.unit).float() + self.gamma * batch.live * next_q).T
         residuals = accumulate_(backup.clamp(low, high) - q, self.gamma * batch.links.carry.T, SEGMENT)
         return {"returns": (q + residuals).clamp(low, high), "weights": batch.links.weight.T.contiguous()}
