@@ -119,3 +119,24 @@ def test_one_unexplained_ending_does_not_drain_a_briefly_trained_model():
     (result,) = evaluate(log, constant(0.0), gamma=0.99, effort=replace(EFFORTS["fast"], model_rounds=10))
     # One ending in 6,000 steps leaves 1 / (0.01 + 1 / 6000) = 98.4.
     assert result.value == pytest.approx(98.4, abs=1.7)
+
+
+def test_a_shaped_reward_pays_nothing_for_recovering_from_the_models_noise():
+    # The noise is a rare kick, so a Gaussian of its size leaves the state further out on average.
+    rng, states = np.random.default_rng(0), np.zeros((101, 200, 1))
+    for step in range(100):
+        kicks = rng.choice([-1, 0, 1], (200, 1), p=[0.05, 0.9, 0.05])
+        states[step + 1] = 0.5 * states[step] + kicks
+    now, following = (x.swapaxes(0, 1).reshape(-1, 1) for x in (states[:-1], states[1:]))
+    actions, last = rng.normal(size=now.shape), np.arange(len(now)) % 100 == 99
+    log = Transitions(now, actions, np.abs(now) - np.abs(following), following, last & False, last)
+    trained = train(log, constant(0.0))
+    model = trained.model.network(trained.architecture.spaces, torch.device("cpu"))
+    state, earned = torch.zeros(500, 1).double(), 0.0
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for _ in range(100):
+            outcome = model.step(state, torch.zeros(500, 1), torch.randn(500, 2))
+            state, earned = outcome.states, earned + outcome.reward.mean().item()
+    # The rewards telescope, to minus the last state's size.
+    assert earned == pytest.approx(-state.abs().mean().item(), abs=1.0)

@@ -22,6 +22,12 @@ _PROBE_ROWS = 8192
 _MOST_BLOCKS, _FEWEST_BLOCKS, _RESIDENT_BYTES = 128, 25, 2**28
 
 
+def _likelihood(errors: Tensor, log_noise: Tensor) -> Tensor:
+    """Weighting by the noise (Seitzer et al., 2022) keeps it from giving up on hard rows."""
+    noise = log_noise.exp()
+    return (noise.detach() * ((errors / noise).square() / 2 + log_noise)).mean()
+
+
 class ModelLearner(Learner):
     """Each member learns from its own draws of the log's rows, or of a sample of a large log's."""
 
@@ -76,22 +82,27 @@ class ModelLearner(Learner):
         )
         return known * (predicted.mean - outcomes), known * predicted.log_noise, endings
 
+    def _reward_errors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The same for the network that reads the reward from the whole step."""
+        inputs, outcomes, known = (embedding(rows, x) for x in (self._inputs, self._outcomes, self._known))
+        mean, log_noise = self.network.reward(inputs, outcomes[:, :-1])
+        return known[:, -1] * (mean - outcomes[:, -1]), known[:, -1] * log_noise
+
     def round(self) -> Iterator[Named]:
         places = torch.randint(len(self._own), (STEPS_A_ROUND, *self._size))
         return ({"rows": rows} for rows in self._own[to_device(places.numpy(), self.device)])
 
     def loss(self, inputs: Named) -> tuple[Tensor, Named]:
         errors, log_noise, endings = self._errors(inputs["rows"])
-        noise = log_noise.exp()
-        # Weighting by the noise (Seitzer et al., 2022) keeps the likelihood from giving up on hard rows.
-        loss = (noise.detach() * ((errors / noise).square() / 2 + log_noise)).mean() + endings
+        loss = _likelihood(errors, log_noise) + _likelihood(*self._reward_errors(inputs["rows"][0])) + endings
         return loss, {"model": loss}
 
     def probe(self) -> tuple[Tensor, dict[str, float]]:
         errors, log_noise, endings = self._errors(self._held_out)
         noise = log_noise.mean(0).exp().nan_to_num(1.0)
         self.network.calibrate_noise(errors.mean(0).nan_to_num(), noise, self._tuning.noisy_error)
-        error = errors.mean(0).abs().mean() + endings
+        of_rewards = self._reward_errors(self._held_out)[0]
+        error = torch.column_stack([errors.mean(0), of_rewards]).abs().mean() + endings
         return error.nan_to_num(math.inf), {"held_out/model": error.item()}
 
     def has_settled(self, evidence: Tensor) -> bool:

@@ -55,7 +55,9 @@ class Outcome(NamedTuple):
 class TransitionModel(nn.Module):
     """An ensemble's mean step. An episode ends where the next state passes the `endings` limits.
 
-    If the log has endings that those do not explain, it also ends with a predicted probability.
+    If the log has endings that those do not explain, it also ends with a predicted probability. A small
+    network reads the reward from the whole step. From the state and action alone, a shaped reward would pay
+    for each recovery from the model's noise, and never charge for the noise.
     """
 
     def __init__(self, spaces: Spaces, shape: EnsembleShape) -> None:
@@ -65,6 +67,8 @@ class TransitionModel(nn.Module):
         self.states, self.actions = Standardize(size), action_encoder(spaces.action)
         self.outcomes = Standardize(size + 1)
         self.network = Ensemble(size + self.actions.dim, 2 * (size + 1) + 2, shape)
+        small = EnsembleShape(1, (max(shape.widths[0] // 2, 16),) * 3)
+        self.rewards = Ensemble(2 * size + self.actions.dim, 2, small) if shape.residual else None
         self.state_range, self.walls, self.endings = (nn.Buffer(unlimited(size)) for _ in range(3))
         self.reward_range = nn.Buffer(torch.zeros(2, dtype=torch.float64))
         self.noise_share = nn.Buffer(torch.ones(size + 1))
@@ -130,14 +134,19 @@ class TransitionModel(nn.Module):
         at_once = _ROWS_AT_ONCE if inputs.is_cpu else inputs.shape[-2]
         output = torch.cat([self.network(part) for part in inputs.split(at_once, -2)], 1)
         mean, noise = output[..., :-2].chunk(2, -1)
-        log_noise = (noise.clamp(max=_LOG_MOST_NOISE).exp() + _LEAST_NOISE).log()
-        return Prediction(mean, log_noise, output[..., -2], output[..., -1])
+        return Prediction(mean, _log_noise(noise), output[..., -2], output[..., -1])
+
+    def reward(self, inputs: Tensor, changes: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and log noise [N] of the standardised reward, from the standardised s′ − s."""
+        assert self.rewards is not None
+        mean, noise = self.rewards(torch.cat([inputs, changes], 1))[0].unbind(1)
+        return mean, _log_noise(noise)
 
     def step(
         self, states: Tensor, actions: Tensor, shocks: Tensor | None = None, disagreement_noise: float = 0.0
     ) -> Outcome:
         """One step from `states` [N, size], with standard normal `shocks` [N, size + 1] or with no noise."""
-        members = self(self.inputs(states, actions))
+        members = self(inputs := self.inputs(states, actions))
         mean, log_noise, ending_logit, last_reward = (part.mean(0) for part in members)
         spread = (members.mean - mean).square().mean(0)
         outcome = self.outcomes.restore(mean @ self.projection)
@@ -156,6 +165,10 @@ class TransitionModel(nn.Module):
             rounding = torch.special.ndtr(shocks[:, -1:])
         following = torch.where(self.whole, (following + rounding).floor(), following).clamp(*self.walls)
         live = (1 - ending_logit.sigmoid() * self.other_endings) * ~outside(following, self.endings)
+        if self.rewards is not None:
+            taken = self.outcomes(torch.cat([following - states, outcome[:, -1:]], 1))
+            taken[:, -1] = self.reward(inputs, taken[:, :-1])[0]
+            outcome = self.outcomes.restore(taken)
         low, high = self.reward_range
         margin = _REWARD_MARGIN * (high - low)
         reward = outcome[:, -1].clamp(low - margin, high + margin)
@@ -175,6 +188,10 @@ class TransitionModel(nn.Module):
             for (key, box), part in zip(self._boxes.items(), split, strict=True)
         }
         return shaped.get("", shaped)
+
+
+def _log_noise(output: Tensor) -> Tensor:
+    return (output.clamp(max=_LOG_MOST_NOISE).exp() + _LEAST_NOISE).log()
 
 
 def _second_moments(rows: Tensor) -> Tensor:
