@@ -261,3 +261,15 @@ def test_misuse_is_named_and_leaves_nothing(options, message, tmp_path):
     with pytest.raises(InputError, match=message):
         evaluate(**{"data": LOG, "policies": POLICY, "out": tmp_path / "out"} | options)
     assert not (tmp_path / "out").exists()
+
+
+def test_features_train_briefly_beside_a_good_model_unless_they_are_compared(monkeypatch, tmp_path):
+    monkeypatch.setitem(EFFORTS, "default", replace(EFFORTS["default"], rounds_beside_model=(0.1, 0.5)))
+    train(LOG, POLICY, out=tmp_path / "beside")
+    train(LOG, POLICY, out=tmp_path / "alone", imagine=False)
+    torch_ope.compare(LOG, POLICY, ["learned"], out=tmp_path / "study")
+    beside, alone, compared = (
+        curves(folder)["loss/td"][-1][0]
+        for folder in (tmp_path / "beside", tmp_path / "alone", *(tmp_path / "study" / "learned").iterdir())
+    )
+    assert 0.1 * alone <= beside <= 0.51 * alone and compared == alone

@@ -50,7 +50,7 @@ class TrialRunner:
 
     def __init__(self, job: Job, options: EvaluateOptions, folder: Path | None) -> None:
         self.options, self._folder = replace(options, rollouts=0, ridge=None), folder
-        self.job, self._rollouts = replace(job, settings=self.options), options.rollouts
+        self.job, self._rollouts = replace(job, settings=self.options, in_full=True), options.rollouts
         self._store = Store[Saved](
             folder / "cache" / "trials" if folder and not options.has_own_code else None
         )

@@ -49,6 +49,8 @@ class Trainer(NamedTuple):
     stage: Stage
     record: Record
     store: Store
+    # Whether the features train as long beside a model as they would without one.
+    in_full: bool = False
 
     @property
     def can_model(self) -> bool:
@@ -94,7 +96,9 @@ class Trainer(NamedTuple):
         training |= {"effort": str(options.effort), "policies": [head.name for head in heads]}
         training |= {"transitions": len(log), "torch_ope": __version__}
         model = modelled()
-        share = np.interp(model.noisiness, (0, 1), tuning.rounds_beside_model) if model else 1
+        share = (
+            1 if self.in_full or not model else np.interp(model.noisiness, (0, 1), tuning.rounds_beside_model)
+        )
         rounds = math.ceil(tuning.rounds * share)
         steps = self._run("features", learner, rounds, last, training, *experience.choices)
         if isinstance(network.encoder, CopiedEncoder):

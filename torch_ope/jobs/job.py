@@ -62,6 +62,8 @@ class Job:
     models: dict[object, TrainedModel | None] = field(default_factory=dict)
     # The networks from an earlier state of a growing log, which training continues.
     last: Representation | None = None
+    # Whether learned features will be judged without imagined rows too, and so cannot lean on the model.
+    in_full: bool = False
 
     def _lender(self, name: str | None) -> Target:
         named = [target for target in self.targets if name in (None, target.name, Path(target.source).stem)]
@@ -139,7 +141,9 @@ class Job:
         settings = self.training(part)
         store = Store[Saved](None if settings.has_own_code else folder, folder and self.log.digest)
         with training_curves(folder) as record:
-            trainer = Trainer(self.log, self.spaces, settings, self.device, stage, record, store)
+            trainer = Trainer(
+                self.log, self.spaces, settings, self.device, stage, record, store, self.in_full
+            )
             features = trainer.features(
                 self.targets,
                 part.size,
