@@ -28,7 +28,7 @@ class Tuning:
     model_rounds: int = 300
     model_rate: float = 5e-3
     # Training winds down once the standardised held-out error is below this. Higher saves time on easy tasks.
-    settled_error: float = 0.015
+    settled_error: float = 0.01
     # More decay extrapolates more smoothly, and fits the log less closely.
     model_decay: float = 0.3
 
@@ -90,7 +90,7 @@ EFFORTS = {
         members=5,
         model_widths=(128,) * 5,
         model_rounds=1000,
-        settled_error=0.005,
+        settled_error=0.003,
         imagined_rows=100_000,
     ),
 }
