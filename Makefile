@@ -33,5 +33,5 @@ gpu:
 	done; \
 	echo "Python $$version was not found: get it with 'uv python install $$version' or from python.org." >&2; \
 	exit 1
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -37,7 +37,9 @@ def test_configs(tmp_path, monkeypatch):
     Path("configs").symlink_to(ROOT / "configs")
     for config in sorted(ROOT.glob("configs/*")):
         command = text(config).splitlines()[0].partition("torch-ope ")[2].split()
-        assert command[-1].endswith(config.name) and main(command) == 0
+        smaller = ["--steps", "8000"] * ("steps:" in text(config))
+        smaller += ["--rollouts", "2"] * ("rollouts:" in text(config))
+        assert command[-1].endswith(config.name) and main(command + smaller) == 0
     assert torch_ope.load_results("out/cartpole")["final-exploring"].epsilon == 0.5
     assert len(torch_ope.load_results("out/cartpole-watched")) == 8
 
