@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from torch_ope.data.blocks import BLOCK_ROWS, runs
-from torch_ope.estimators.importance import Importance, importance, mean_of
+from torch_ope.data.streaming import Stored
+from torch_ope.estimators.importance import importance, mean_of
 from torch_ope.estimators.protocol import LinearFit, PointEstimate, Problem
 from torch_ope.estimators.reweighted import reweighted_fqi
+from torch_ope.linear.fit import RidgeFit
+from torch_ope.linear.horizon import Horizon
 from torch_ope.observations import Array, to_tensors
 
 
@@ -20,44 +23,51 @@ def dr(problem: Problem, fits: Sequence[LinearFit | None] | None = None) -> list
     """
     if not (weighted := importance(problem)):
         return [None] * len(problem.nu0)
-    pairs = enumerate(zip(weighted, reweighted_fqi(problem) if fits is None else fits, strict=True))
-    return [_estimate(problem, policy, own, fit) if fit else None for policy, (own, fit) in pairs]
+    given = enumerate(reweighted_fqi(problem) if fits is None else fits)
+    weights = {k: _step_weights(fitted.found.fit, problem.quantity.span) for k, fitted in given if fitted}
+    episodes, log, gamma = weighted[0].episodes, problem.rows.log, problem.quantity.span.gamma
+    found: list[PointEstimate | None] = [None] * len(weighted)
+    if not weights:
+        return found
+    now = _values(problem, weights, log.observations, episodes.rows, episodes.steps)
+    lasts = episodes.lasts
+    after = _values(problem, weights, log.next_observations, episodes.rows[lasts], episodes.steps[lasts] + 1)
+    for k, (v, q), (last, _) in zip(weights, now, after, strict=True):
+        # Each row's successor is the next row's state, until its episode is over.
+        following = np.roll(v, -1)
+        following[lasts] = last * ~log.terminated[episodes.rows[lasts]]
+        errors = log.rewards[episodes.rows] + gamma * following - q
+        found[k] = mean_of(v[episodes.firsts] + episodes.sums(weighted[k].weights * errors))
+    return found
 
 
-def _estimate(problem: Problem, policy: int, weighted: Importance, fitted: LinearFit) -> PointEstimate:
-    rows, span, fit, episodes = problem.rows, problem.quantity.span, fitted.found.fit, weighted.episodes
-    log, basis = rows.log, rows.basis
+def _step_weights(fit: RidgeFit, span: Horizon) -> Tensor:
+    """Q̂'s at each step, [T, d]. The last serve all later steps."""
     if span.steps is None:
-        weights = fit.q_weights(gamma=span.gamma)[None]
-    else:
-        weights = torch.cat([fit.step_weights(horizon=span.steps, gamma=span.gamma), 0 * fit.R[None]])
+        return fit.q_weights(gamma=span.gamma)[None]
+    return torch.cat([fit.step_weights(horizon=span.steps, gamma=span.gamma), 0 * fit.R[None]])
 
-    def values(places: Array, later: int, actions: bool = False) -> Array:
-        """Q̂ of the logged `actions`, or V̂ at those rows or one step `later`."""
-        found = []
-        for some in runs(places, BLOCK_ROWS):
-            index = episodes.rows[some]
-            states = to_tensors((log.next_observations if later else log.observations)[index], rows.device)
-            if actions:
-                phi = basis.logged(states, rows.tensor(log.actions[index]))
-            else:
-                phi = basis.expected(states, [rows.targets[policy].choice(states, rows.actions.space, 1)])[0]
-            steps = rows.tensor(np.minimum(episodes.steps[some] + later, len(weights) - 1))
-            found.append(_row_products(phi, weights, steps).numpy(force=True))
-        return np.concatenate(found)
 
-    live = np.flatnonzero(weighted.weights)
-    index, errors = episodes.rows[live], np.zeros(len(episodes.rows))
-    if len(live):
-        following = span.gamma * ~log.terminated[index] * values(live, 1)
-        errors[live] = log.rewards[index] + following - values(live, 0, actions=True)
-    return mean_of(values(episodes.firsts, 0) + episodes.sums(weighted.weights * errors))
+def _values(
+    problem: Problem, weights: dict[int, Tensor], column: Array | Stored, index: Array, steps: Array
+) -> Array:
+    """[K, 2, n]: V̂ at the `column`'s states, and Q̂ of the logged actions. Each state is encoded once."""
+    rows, basis, found = problem.rows, problem.rows.basis, []
+    for some in runs(np.arange(len(index)), BLOCK_ROWS):
+        observations, own_steps = to_tensors(column[index[some]], rows.device), rows.tensor(steps[some])
+        states = basis.encoded(observations)
+        phi = basis.at(states, rows.tensor(rows.log.actions[index[some]]))
+        expected = basis.when_asked(states, rows.actions.at(observations, 1, int(index[some[0]])))
+        each = [_row_products(x, own, own_steps) for k, own in weights.items() for x in (expected.of(k), phi)]
+        found.append(torch.stack(each).double().numpy(force=True))
+    return np.concatenate(found, 1).reshape(len(weights), 2, -1)
 
 
 def _row_products(phi: Tensor, weights: Tensor, steps: Tensor) -> Tensor:
     """Each row of `phi` times the `weights` of its own step."""
+    steps, weights = steps.clamp(max=len(weights) - 1), weights.to(phi.dtype)
     if not phi.is_sparse:
-        return (phi * weights[steps]).sum(1)
+        return phi @ weights[0] if len(weights) == 1 else (phi * weights.index_select(0, steps)).sum(1)
     phi = phi.coalesce()
     row, column = phi.indices()
     return weights.new_zeros(len(phi)).index_add_(0, row, phi.values() * weights[steps[row], column])
