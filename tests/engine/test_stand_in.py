@@ -56,8 +56,8 @@ def test_training_and_rollout_steps_make_no_transfer(kind, cartpole_log, monkeyp
     monkeypatch.setattr(Simulator, "_advance", counted)
     with stand_in() as device:
         job[1][:] = [policy.to("cuda") if isinstance(policy, nn.Module) else policy for policy in job[1]]
-        results = evaluate(*job, effort=TINY, gamma=0.9, device="cuda", terminates={0: [-9, 9]})
-    assert device.counts["replays"] > 20 and len(transfers) > 10 and not any(transfers)
+        results = evaluate(*job, effort=TINY, gamma=0.95, device="cuda", terminates={0: [-9, 9]})
+    assert device.counts["replays"] > 20 and len(transfers) > 20 and not any(transfers)
     assert all(result.value is not None for result in results)
 
 
