@@ -28,7 +28,7 @@ from torch_ope.policies.target import Target
 from torch_ope.spaces import Space
 from torch_ope.tuning import Tuning
 
-_LONGEST = 1000
+_SHORT, _LONGEST = 200, 1000
 _FEWEST, _MOST = 16, 4096
 # A rollout ends when its discount, or its chance to have survived, falls below these. Q̂ values the rest.
 _LEAST_DISCOUNT, _LEAST_SURVIVAL = 0.02, 1e-3
@@ -55,6 +55,19 @@ class Rollouts(NamedTuple):
     episodes: Tensor
     steps: Tensor
     disagreement: Tensor
+
+
+class _UnderWay(NamedTuple):
+    """Where some rollouts are, what their policies choose there, their chances to get there, and numbers."""
+
+    states: Tensor
+    choices: Tensor
+    survival: Tensor
+    episodes: Tensor
+
+
+Shares = dict[Target, int]
+"""How many of a batch of rollouts are each policy's, in order."""
 
 
 def floor_reward(log: Transitions, span: Horizon, can_end: bool, quantile: float) -> float:
@@ -119,10 +132,10 @@ class Simulator:
             if span.gamma**first >= _LEAST_DISCOUNT:
                 yield range(first, min(first + size, steps)), math.ceil(begun * span.gamma**first)
 
-    def _choices(self, targets: list[Target], states: Tensor, stream: int) -> Tensor:
-        """[K, n, ...] at states [K, n, size]. NaN where a policy fails on an imagined state."""
+    def _choices(self, shares: Shares, states: Tensor, stream: int) -> Tensor:
+        """Each policy's at its own share of the `states`. NaN where it fails on an imagined one."""
         space, choices = self._space, []
-        for target, own in zip(targets, states, strict=True):
+        for target, own in zip(shares, states.split(list(shares.values())), strict=True):
             with seeded(self._seed * 1_000_003 + stream, self._device):
                 try:
                     choice = target.unchecked_choice(self.model.observations(own), space, 1)
@@ -130,72 +143,80 @@ class Simulator:
                 except InputError:
                     shape = (int(space.n),) if isinstance(space, Discrete) else space.shape
                     choices.append(torch.full((len(own), *shape), torch.nan, device=self._device))
-        return torch.stack(choices)
+        return torch.cat(choices)
 
-    def _advance(
-        self, targets: list[Target], states: Tensor, choices: Tensor, survival: Tensor, step: int
-    ) -> tuple[Rollouts, Tensor]:
-        """One step of K × n rollouts, as columns [K, n, ...], and their chances to be under way after it."""
-        (policies, count, size), span, device = states.shape, self.span, self._device
+    def _advance(self, shares: Shares, now: _UnderWay, step: int, count: int) -> tuple[Rollouts, _UnderWay]:
+        """One step of those of each policy's first `count` rollouts that are under way."""
+        (states, actions, survival, episodes), span, device = now, self.span, self._device
         with seeded(self._seed * 1_000_003 + 2 * step + 1, device):
-            shocks, coins = torch.randn(count, size + 1, device=device), torch.rand(count, 1, device=device)
-        actions = choices
+            shocks = torch.randn(count, states.shape[1] + 1, device=device)[episodes]
+            coins = torch.rand(count, 1, device=device)[episodes]
         if isinstance(self._space, Discrete):
-            actions = (choices.cumsum(-1)[..., :-1] <= coins).sum(-1)
-        found = self.step(states.flatten(0, 1), actions.flatten(0, 1), shocks.repeat(policies, 1))
-        outcome = Outcome(*(column.unflatten(0, (policies, count)) for column in found))
+            actions = (actions.cumsum(-1)[:, :-1] <= coins).sum(-1)
+        outcome = self.step(states, actions, shocks)
 
         left = outside(outcome.states, self._region) & (outcome.live > 0)
         going = ~left & (survival * outcome.live > _LEAST_SURVIVAL)
-        following = torch.where((left | (survival * outcome.live == 0))[..., None], states, outcome.states)
+        following = torch.where((left | (survival * outcome.live == 0))[:, None], states, outcome.states)
         rest = Horizon(span.steps and span.steps - step, span.gamma).length
-        columns = Rollouts(
+        rows = Rollouts(
             states,
             actions,
             torch.where(left, self.floor, outcome.mean_reward),
             following,
             torch.where(left, 1.0, outcome.live),
-            self._choices(targets, following, 2 * step + 2),
+            self._choices(shares, following, 2 * step + 2),
             survival * torch.where(left, rest, 1.0) * (span.gamma**step / count),
             left,
-            torch.arange(count, device=device).expand(policies, -1),
-            torch.full((policies, count), step, device=device),
+            episodes,
+            torch.full_like(episodes, step),
             outcome.disagreement,
         )
-        return columns, survival * outcome.live * going
+        return rows, _UnderWay(following, rows.choices, survival * outcome.live * going, episodes)
+
+    def _started(self, targets: list[Target]) -> tuple[Shares, _UnderWay]:
+        """About enough rollouts for `imagined_rows`, and more of them where long episodes end early."""
+        log, starts = self._log, self._log.starts
+        until_ending = max(len(log) / max(log.terminated.sum(), 1), _SHORT)
+        length = min(self.span.length, until_ending, _LONGEST)
+        begun = min(max(round(self._tuning.imagined_rows / length), _FEWEST), _MOST)
+        order = np.random.default_rng(self._seed).permutation(len(starts))[np.arange(begun) % len(starts)]
+        states = flat(to_tensors(starts[order], self._device)).repeat(len(targets), 1)
+        shares, episodes = dict.fromkeys(targets, begun), torch.arange(begun, device=self._device)
+        survival = torch.ones(len(states), device=self._device)
+        return shares, _UnderWay(
+            states, self._choices(shares, states, 0), survival, episodes.repeat(len(targets))
+        )
 
     @torch.no_grad()
     def rollouts(self, targets: list[Target]) -> list[Rollouts | None]:
         """Each policy's. One that fails on an imagined state has none."""
-        length, starts = min(self.span.length, _LONGEST), self._log.starts
-        begun = min(max(round(self._tuning.imagined_rows / length), _FEWEST), _MOST)
-        order = np.random.default_rng(self._seed).permutation(len(starts))[np.arange(begun) % len(starts)]
-        states = flat(to_tensors(starts[order], self._device)).expand(len(targets), -1, -1)
-        choices = self._choices(targets, states, 0)
-        survival = torch.ones(len(targets), begun, device=self._device)
-
-        running = list(range(len(targets)))
-        found: dict[int, list[Rollouts]] = {policy: [] for policy in running}
-        for steps, count in self._stretches(begun):
-            states, choices, survival = states[:, :count], choices[:, :count], survival[:, :count]
+        shares, now = self._started(targets)
+        found: dict[Target, list[Rollouts]] = {target: [] for target in targets}
+        for steps, count in self._stretches(shares[targets[0]]):
+            shares, now = _only(shares, now, (now.survival > 0) & (now.episodes < count))
+            if not shares:
+                break
             taken = []
             for step in steps:
-                columns, survival = self._advance(
-                    [targets[k] for k in running], states, choices, survival, step
-                )
-                states, choices = columns.following, columns.choices
-                taken.append(columns)
-            stretch = Rollouts(*(torch.cat(column, 1) for column in zip(*taken, strict=True)))
-            sound = (stretch.choices.flatten(1).sum(1) + stretch.following.flatten(1).sum(1)).isfinite()
-            for place, (policy, is_sound) in enumerate(zip(running, sound.tolist(), strict=True)):
-                found[policy].append(Rollouts(*(column[place] for column in stretch)))
-                if not is_sound:
-                    del found[policy]
-            kept = (sound & survival.any(1)).nonzero()[:, 0]
-            states, choices, survival = states[kept], choices[kept], survival[kept]
-            if not (running := [running[place] for place in kept.tolist()]):
-                break
-        return [_joined(found[policy]) if policy in found else None for policy in range(len(targets))]
+                rows, now = self._advance(shares, now, step, count)
+                taken.append(rows)
+            sizes = list(shares.values())
+            columns = (torch.stack(column).split(sizes, 1) for column in zip(*taken, strict=True))
+            for target, survival, *own in zip(shares, now.survival.split(sizes), *columns, strict=True):
+                stretch = Rollouts(*(column.flatten(0, 1) for column in own))
+                found[target].append(stretch)
+                if not (stretch.choices.sum() + stretch.following.sum()).isfinite():
+                    del found[target]
+                    survival.zero_()
+        return [_joined(found[target]) if target in found else None for target in targets]
+
+
+def _only(shares: Shares, now: _UnderWay, kept: Tensor) -> tuple[Shares, _UnderWay]:
+    counts = torch.stack([own.sum() for own in kept.split(list(shares.values()))]).tolist()
+    places = kept.nonzero()[:, 0]
+    left = {target: count for target, count in zip(shares, counts, strict=True) if count}
+    return left, _UnderWay(*(column[places] for column in now))
 
 
 def _joined(stretches: list[Rollouts]) -> Rollouts:
