@@ -11,7 +11,7 @@ class Tuning:
     widths: tuple[int, ...] = (96, 96, 96)
     rounds: int = 1000
     # The share of those rounds that it takes beside an exact transition model, and beside a noisy one.
-    rounds_beside_model: tuple[float, float] = (0.06, 0.5)
+    rounds_beside_model: tuple[float, float] = (0.06, 0.25)
     rate: float = 3e-3
     # A borrowed network has more to lose.
     agent_rate: float = 3e-4
@@ -25,10 +25,10 @@ class Tuning:
     # The transition model. The mean of more members errs less off the log, at a cost in proportion.
     members: int = 3
     model_widths: tuple[int, ...] = (96, 96, 96, 96)
-    model_rounds: int = 300
-    model_rate: float = 5e-3
+    model_rounds: int = 400
+    model_rate: float = 6e-3
     # Training winds down once the standardised held-out error is below this. Higher saves time on easy tasks.
-    settled_error: float = 0.01
+    settled_error: float = 0.02
     # More decay extrapolates more smoothly, and fits the log less closely.
     model_decay: float = 0.3
 
@@ -77,6 +77,12 @@ class Tuning:
         share = min(max(rows / 50_000, 0.1), 1.0) ** 0.5
         rounds, model_rounds = (max(round(share * count), 1) for count in (self.rounds, self.model_rounds))
         return replace(self, rounds=rounds, model_rounds=model_rounds)
+
+    def for_states(self, size: int) -> Tuning:
+        """The same with a smaller transition model below 12 coordinates, and a larger one above."""
+        scale = min(max((size / 12) ** 0.5, 2 / 3), 1.2)
+        widths = tuple(8 * max(round(scale * width / 8), 1) for width in self.model_widths)
+        return replace(self, model_widths=widths, model_rounds=max(round(scale * self.model_rounds), 1))
 
 
 EFFORTS = {

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.spaces import flatdim
 from torch import Tensor, nn
 
 from torch_ope import __version__, ranks
@@ -110,9 +111,10 @@ class Trainer(NamedTuple):
     @torch.enable_grad()
     def model(self, last: Weights) -> TrainedModel | None:
         """The transition model, where there can be one, continued from any `last` one."""
-        log, tuning = self.log, self.options.tuning.for_log(len(self.log))
         if not self.can_model:
             return None
+        log, size = self.log, flatdim(self.spaces.observation)
+        tuning = self.options.tuning.for_log(len(log)).for_states(size)
         shape = EnsembleShape(tuning.members, tuning.model_widths)
         with seeded(self.options.seed, self.device), torch.no_grad():
             learner = ModelLearner(
