@@ -6,14 +6,17 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from torch_ope.data.blocks import BLOCK_ROWS, runs
+from torch_ope.data.transitions import Transitions
 from torch_ope.estimators.episodes import Episodes
 from torch_ope.estimators.propensities import estimated_propensities
 from torch_ope.estimators.protocol import PointEstimate, Problem
+from torch_ope.linear.horizon import Horizon
 from torch_ope.observations import Array, fields, to_tensors
 from torch_ope.rows.feature_rows import FeatureRows
+from torch_ope.rows.neighbours import Neighbours
 
 # A larger log gives a sample of its episodes.
-_MOST_ROWS = 200_000
+_MOST_ROWS = 2**17
 # Propensities are estimated from vectors, and not from images.
 _WIDEST = 512
 FEWEST_EPISODES = 30
@@ -43,6 +46,8 @@ def mean_of(terms: Array) -> PointEstimate:
 
 
 _KNOWN = WeakKeyDictionary[FeatureRows, list[Importance]]()
+# All the policies of a job share its neighbours, its log and its span.
+_LOGGED = WeakKeyDictionary[Neighbours, tuple[Episodes, Array] | None]()
 
 
 def importance(problem: Problem) -> list[Importance]:
@@ -52,18 +57,27 @@ def importance(problem: Problem) -> list[Importance]:
     return _KNOWN[problem.rows]
 
 
-def _weighted(problem: Problem) -> list[Importance]:
-    log, actions, device = problem.rows.log, problem.rows.actions, problem.rows.device
+def _logged(log: Transitions, span: Horizon) -> tuple[Episodes, Array] | None:
+    """The episodes to weight, and the propensities at their rows."""
     if not log.is_of_decisions or len(log.first_rows) < FEWEST_EPISODES or log.breaks.any():
-        return []
-    if (episodes := Episodes.of(log, problem.quantity.span, -(-len(log) // _MOST_ROWS))) is None:
-        return []
+        return None
+    if (episodes := Episodes.of(log, span, -(-len(log) // _MOST_ROWS))) is None:
+        return None
     if log.propensities is not None:
-        behaviour = log.propensities[episodes.rows]
-    elif sum(part.size for part in fields(log.observations[:1]).values()) > _WIDEST:
+        return episodes, log.propensities[episodes.rows]
+    if sum(part.size for part in fields(log.observations[:1]).values()) > _WIDEST:
+        return None
+    return episodes, estimated_propensities(log, episodes.rows)
+
+
+def _weighted(problem: Problem) -> list[Importance]:
+    rows, span = problem.rows, problem.quantity.span
+    log, actions, device = rows.log, rows.actions, rows.device
+    if rows.neighbours not in _LOGGED:
+        _LOGGED[rows.neighbours] = _logged(log, span)
+    if (logged := _LOGGED[rows.neighbours]) is None:
         return []
-    else:
-        behaviour = estimated_propensities(log, episodes.rows)
+    episodes, behaviour = logged
 
     def chances(rows: Array) -> Array:
         choices = actions.at(to_tensors(log.observations[rows], device), 1, int(rows[0]))

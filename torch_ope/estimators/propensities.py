@@ -2,8 +2,9 @@
 
 import numpy as np
 import torch
+from scipy.optimize import minimize
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import one_hot
 
 from torch_ope.data.transitions import Transitions
 from torch_ope.observations import Array, flat, thinned, to_tensors
@@ -44,25 +45,24 @@ def _hashes(states: Tensor) -> Array:
 
 def _features(states: Tensor) -> Tensor:
     """A constant, the standardised states, and some random bends of those."""
-    states = ((states - states.mean(0)) / states.std(0).clamp(min=1e-12)).clamp(-5, 5)
+    states = ((states - states.mean(0)) / states.std(0).clamp(min=1e-12)).float().clamp(-5, 5)
     states = torch.cat([torch.ones_like(states[:, :1]), states], 1)
-    bends = (states @ _directions(states.shape[1], _RANDOM_FEATURES) / states.shape[1] ** 0.5).abs()
-    return torch.cat([states, (bends - bends.mean(0)) / 2], 1).float()
+    bends = (states @ (_directions(states.shape[1], _RANDOM_FEATURES) / states.shape[1] ** 0.5).float()).abs()
+    return torch.cat([states, (bends - bends.mean(0)) / 2], 1)
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
 def _regression(features: Tensor, actions: Tensor, count: int) -> Tensor:
     """The weights of a multinomial logistic regression, under a standard normal prior."""
-    features, actions = features.clone(), actions.clone()
-    weights = features.new_zeros(features.shape[1], count).requires_grad_()
-    optimizer = torch.optim.LBFGS([weights], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
+    taken = one_hot(actions, count).float()
 
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        value = cross_entropy(features @ weights, actions) + weights.square().sum() / (2 * len(actions))
-        value.backward()
-        return value
+    def loss(flattened: Array) -> tuple[float, Array]:
+        weights = torch.tensor(flattened).float().view(-1, count)
+        log_chances = (features @ weights).log_softmax(1)
+        value = weights.square().sum() / 2 - (taken * log_chances).double().sum()
+        gradient = weights + features.T @ (log_chances.exp() - taken)
+        return value.item() / len(taken), gradient.double().flatten().numpy() / len(taken)
 
-    optimizer.step(loss)
-    return weights.detach()
+    # torch's own optimisers take seconds to import.
+    first, limit = np.zeros(features.shape[1] * count), {"maxiter": _ITERATIONS}
+    found = minimize(loss, first, jac=True, method="L-BFGS-B", options=limit)
+    return torch.tensor(found.x).float().view(-1, count)

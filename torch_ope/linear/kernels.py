@@ -1,7 +1,7 @@
 """The quickest float32 kernels that torch ships for the CPU.
 
-torch sends matrix products and tanh to MKL. On AMD processors oneDNN runs the products twice as fast, and
-tanh five times as fast.
+torch sends matrix products and tanh to MKL. On AMD processors with AVX-512, oneDNN runs the products twice
+as fast, and tanh five times as fast. Without it, tanh is 2.5 times as fast by way of the sigmoid.
 """
 
 import warnings
@@ -24,7 +24,13 @@ _ROUND = 256
 _STRIP, _MOST_STRIPS = 64, 8
 # The most numbers that pass between two layers at once.
 _TILE = 2**18
-_FUSED: dict[type, Callable[[Tensor], Tensor]] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
+
+
+def _tanh_(values: Tensor) -> Tensor:
+    return values.tanh_() if values.is_mkldnn else values.mul_(2).sigmoid_().mul_(2).sub_(1)
+
+
+_FUSED: dict[type, Callable[[Tensor], Tensor]] = {nn.Tanh: _tanh_, nn.ReLU: torch.relu_}
 
 
 def _plain(*tensors: Tensor) -> bool:
@@ -43,9 +49,14 @@ def _plain(*tensors: Tensor) -> bool:
     )
 
 
-def _suits_onednn(left: Tensor, right: Tensor, least: int = _LEAST_WORK) -> bool:
+def _is_large(left: Tensor, right: Tensor, least: int) -> bool:
+    """Whether they make a plain product of at least that many multiply-adds."""
     large = left.ndim == right.ndim == 2 and left.numel() * right.shape[1] >= least
-    return _HAS_ONEDNN and large and left.shape[1] == len(right) and _plain(left, right)
+    return large and left.shape[1] == len(right) and _plain(left, right)
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    return _HAS_ONEDNN and _is_large(left, right, _LEAST_WORK)
 
 
 def padding(rows: int, device: torch.device) -> int:
@@ -144,7 +155,7 @@ def _through(steps: list[tuple[nn.Linear, Callable[[Tensor], Tensor]]], inputs: 
     """Linear layers with their activations, on so few rows at a time that those between stay in the cache."""
 
     def tile(rows: Tensor) -> Tensor:
-        rows = rows.to_mkldnn()
+        rows = rows.to_mkldnn() if _HAS_ONEDNN else rows
         for layer, activate in steps:
             rows = activate(linear(rows, layer.weight, layer.bias))
         return rows.to_dense()
@@ -155,7 +166,7 @@ def _through(steps: list[tuple[nn.Linear, Callable[[Tensor], Tensor]]], inputs: 
 
 
 class Fused(nn.Sequential):
-    """Where no gradient is wanted, linear layers and their activations run in oneDNN from end to end."""
+    """Where no gradient is wanted, linear layers and their activations run in place, a tile at a time."""
 
     def forward(self, inputs: Any) -> Any:
         layers = list(self)
@@ -171,7 +182,7 @@ class Fused(nn.Sequential):
                 steps
                 and isinstance(inputs, Tensor)
                 and not torch.is_grad_enabled()
-                and _suits_onednn(inputs, steps[0][0].weight.T, _LEAST_WORK // 16)
+                and _is_large(inputs, steps[0][0].weight.T, _LEAST_WORK // 16)
                 and len(inputs) >= _FEWEST_ROWS
                 and _plain(*(layer.weight for layer, _ in steps))
             ):
