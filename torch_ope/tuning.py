@@ -11,7 +11,9 @@ class Tuning:
     widths: tuple[int, ...] = (96, 96, 96)
     rounds: int = 1000
     # The share of those rounds that it takes beside an exact transition model, and beside a noisy one.
-    rounds_beside_model: tuple[float, float] = (0.06, 0.25)
+    rounds_beside_model: tuple[float, float] = (0.06, 0.4)
+    # The widest layer beside any model. Wider ones make the fits slower, and little better.
+    width_beside_model: int = 64
     rate: float = 3e-3
     # A borrowed network has more to lose.
     agent_rate: float = 3e-4
@@ -28,22 +30,20 @@ class Tuning:
     model_rounds: int = 400
     model_rate: float = 6e-3
     # Training winds down once the standardised held-out error is below this. Higher saves time on easy tasks.
-    settled_error: float = 0.02
+    settled_error: float = 0.01
     # More decay extrapolates more smoothly, and fits the log less closely.
     model_decay: float = 0.3
 
     # Rollouts. More rows for each policy lower their noise.
-    imagined_rows: int = 40_000
+    imagined_rows: int = 32_000
     # How far a rollout may go past the log, in each coordinate's range. Further, the model invents more.
     margin: float = 0.5
-    # After that, a task that never ends pays this quantile of its rewards. Higher flatters a policy that
-    # left.
+    # After that, a task that never ends pays this quantile of its rewards. Higher flatters a stray policy.
     floor_quantile: float = 0.01
     # An outcome gets its whole predicted noise from this standardised error up. Lower suits noisier tasks.
-    noisy_error: float = 0.25
-    # The multiple of the members' disagreement that is added as noise. More spreads rollouts out, off the
-    # log.
-    disagreement_noise: float = 1.5
+    noisy_error: float = 0.35
+    # The multiple of the members' disagreement that is added as noise. More spreads rollouts out.
+    disagreement_noise: float = 1.0
 
     # The ridge, as a share of the features' variance. Fixed features are often few and nearly exact.
     ridge: float = 1e-2
@@ -67,9 +67,9 @@ class Tuning:
     fixed_sensitivity: float = 3.0
     one_step_error: float = 0.5
     off_log_error: float = 1.0
-    disputed_error: float = 0.2
-    # An error that all members share nears this part of the stake, and is half that at this disagreement.
-    shared_error: float = 0.075
+    disputed_error: float = 0.15
+    # An error that all members share nears this part of the value, and is half that at this disagreement.
+    shared_error: float = 0.085
     telling_disagreement: float = 0.009
 
     def for_log(self, rows: int) -> Tuning:
@@ -93,6 +93,7 @@ EFFORTS = {
     "thorough": Tuning(
         widths=(160, 160, 160),
         rounds=2000,
+        width_beside_model=128,
         members=5,
         model_widths=(128,) * 5,
         model_rounds=1000,

@@ -100,7 +100,7 @@ class Simulator:
         self.model, self._log, self._space, self.span, self._rule = model, log, space, span, rule
         self._carrier, self._tuning, self._seed, self._device = carrier, tuning, seed, model.walls.device
         can_end, mean = bool(rule or log.terminated.any()), float(log.rewards.mean())
-        self.floor = floor_reward(log, span, can_end, tuning.floor_quantile)
+        self.can_end, self.floor = can_end, floor_reward(log, span, can_end, tuning.floor_quantile)
         # What a step stands to lose where the model is wrong. An ending, which pays 0, may be a gain.
         self.stake = max(
             (max(mean, 0.0) if can_end else mean) - self.floor, float(log.rewards.std()) * (not can_end)

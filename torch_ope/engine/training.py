@@ -50,8 +50,6 @@ class Trainer(NamedTuple):
     stage: Stage
     record: Record
     store: Store
-    # Whether the features train as long beside a model as they would without one.
-    in_full: bool = False
 
     @property
     def can_model(self) -> bool:
@@ -66,11 +64,12 @@ class Trainer(NamedTuple):
         width: int | None,
         last: Weights,
         modelled: Callable[[], TrainedModel | None],
+        leaning: bool,
     ) -> LearnedFeatures:
         """The feature network for `targets`, continued from any `last` one.
 
         `width` is its last layer's. Once the inputs are checked, `modelled` gives any transition model.
-        The better that is, the more its rows make up for, and the less the features train.
+        Features that are `leaning` on its rows are narrower, and train the less the better it is.
         """
         log, options, device = self.log, self.options, self.device
         objectives = objectives_of(options.objective)
@@ -80,7 +79,8 @@ class Trainer(NamedTuple):
         encoder = options.encoder if isinstance(options.encoder, str | None) else OWN
         own: Any = options.encoder if encoder == OWN else None
         tuning, span = options.tuning.for_log(len(log)), Horizon.of(options.horizon, options.gamma)
-        shape = Architecture(self.spaces, (*tuning.widths[:-1], width or tuning.widths[-1]), encoder)
+        *hidden, final = (min(each, tuning.width_beside_model) if leaning else each for each in tuning.widths)
+        shape = Architecture(self.spaces, (*hidden, width or final), encoder)
         heads = [
             targets[i] for i in np.linspace(0, len(targets) - 1, min(len(targets), _MOST_HEADS), dtype=int)
         ]
@@ -97,9 +97,7 @@ class Trainer(NamedTuple):
         training |= {"effort": str(options.effort), "policies": [head.name for head in heads]}
         training |= {"transitions": len(log), "torch_ope": __version__}
         model = modelled()
-        share = (
-            1 if self.in_full or not model else np.interp(model.noisiness, (0, 1), tuning.rounds_beside_model)
-        )
+        share = np.interp(model.noisiness, (0, 1), tuning.rounds_beside_model) if model and leaning else 1
         rounds = math.ceil(tuning.rounds * share)
         steps = self._run("features", learner, rounds, last, training, *experience.choices)
         if isinstance(network.encoder, CopiedEncoder):

@@ -1,8 +1,8 @@
 """The logging policy's probability of each discrete action that it took, where the log does not say."""
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -64,5 +64,5 @@ def _regression(features: Tensor, actions: Tensor, count: int) -> Tensor:
 
     # torch's own optimisers take seconds to import.
     first, limit = np.zeros(features.shape[1] * count), {"maxiter": _ITERATIONS}
-    found = minimize(loss, first, jac=True, method="L-BFGS-B", options=limit)
+    found = scipy.optimize.minimize(loss, first, jac=True, method="L-BFGS-B", options=limit)
     return torch.tensor(found.x).float().view(-1, count)

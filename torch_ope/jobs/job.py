@@ -141,14 +141,14 @@ class Job:
         settings = self.training(part)
         store = Store[Saved](None if settings.has_own_code else folder, folder and self.log.digest)
         with training_curves(folder) as record:
-            trainer = Trainer(
-                self.log, self.spaces, settings, self.device, stage, record, store, self.in_full
-            )
+            trainer = Trainer(self.log, self.spaces, settings, self.device, stage, record, store)
+            modelled = self._wants_model(True) and trainer.can_model
             features = trainer.features(
                 self.targets,
                 part.size,
                 self._last_weights(part),
-                lambda: self._model(trainer) if self._wants_model(True) else None,
+                lambda: self._model(trainer) if modelled else None,
+                leaning=modelled and not self.in_full,
             )
         if folder is not None:
             save_features(features, folder / FILE_NAME)

@@ -20,6 +20,8 @@ _CHANCE = 3.0
 # One-step errors average out over episodes, but no further than over this many.
 _MOST_EPISODES = 400
 _USUAL_UNSEEN = 0.05
+# A fit to the log alone loses this much of its say where the model has all the weight.
+_BESIDE_MODEL = 0.8
 # An imputed action's value may be off by this share of a typical TD error.
 _IMPUTED_ERROR = 0.1
 # A Bellman error below this share of Q̂ may come from float32 alone.
@@ -56,7 +58,10 @@ def approximation_error(statistics: FitStatistics, gaps: dict[str, float], sampl
     ) ** 2
     # A fit to one kind of rows counts as far as the estimate uses them, and the log's only where it has any.
     share = statistics.fitted.weighting.share
-    telling = {"log alone": (1 - share / 2) * (1 - coverage.unseen_steps), "model alone": math.sqrt(share)}
+    telling = {
+        "log alone": (1 - _BESIDE_MODEL * share) * (1 - coverage.unseen_steps),
+        "model alone": math.sqrt(share),
+    }
     gaps = {name: gap * telling.get(name, 1.0) for name, gap in gaps.items()}
     shared = _sensitivity(statistics, gaps, 0.0 if inexact else sampling.variance)
     incompleteness = bellman and bellman / math.sqrt(bellman**2 + q_variance)
@@ -65,13 +70,16 @@ def approximation_error(statistics: FitStatistics, gaps: dict[str, float], sampl
 
 def _model_error(statistics: FitStatistics, imagined: Imagined) -> float:
     """From what the members disagree on, what they may all get wrong, and steps that are off the log."""
-    problem, tuning = statistics.problem, statistics.problem.tuning
-    length, rough = problem.quantity.span.length, (imagined.disagreement / tuning.telling_disagreement) ** 4
-    unseen = length * max(imagined.coverage.unseen_steps - _USUAL_UNSEEN, 0)
-    off_the_log = tuning.off_log_error * math.hypot(unseen / 7, imagined.steps_off_the_log / 4)
-    steps_lost = math.hypot(tuning.shared_error * length * rough / (1 + rough), off_the_log)
+    problem, tuning, simulator = statistics.problem, statistics.problem.tuning, imagined.simulator
     disputed = tuning.disputed_error * imagined.value_disagreement(problem.rows.basis, statistics.q_weights)
-    return statistics.fitted.weighting.share * math.hypot(disputed, imagined.simulator.stake * steps_lost)
+    length, rough = problem.quantity.span.length, (imagined.disagreement / tuning.telling_disagreement) ** 4
+    # A model errs by a part of what a policy achieves: its value's distance from that of a failure.
+    value = problem.quantity.clip(statistics.fitted.found.value)
+    achieved = min(abs(value - simulator.floor * length), abs(value) if simulator.can_end else math.inf)
+    shared = tuning.shared_error * achieved * rough / (1 + rough)
+    unseen = length * max(imagined.coverage.unseen_steps - _USUAL_UNSEEN, 0)
+    off_log = tuning.off_log_error * simulator.stake * math.hypot(unseen / 5, imagined.steps_off_the_log / 4)
+    return statistics.fitted.weighting.share * math.hypot(disputed, shared, off_log)
 
 
 def _feature_error(statistics: FitStatistics, bellman: float, coverage: Coverage) -> float:
