@@ -10,9 +10,10 @@ BRIEF = Tuning(
     widths=(48, 48),
     rounds=140,
     rounds_beside_model=(1.0, 1.0),
+    width_beside_model=1.0,
     members=2,
-    model_widths=(32, 32, 32),
-    model_rounds=100,
+    model_widths=(48, 48, 48),
+    model_rounds=150,
     imagined_rows=6000,
 )
 

@@ -12,8 +12,8 @@ class Tuning:
     rounds: int = 1000
     # The share of those rounds that it takes beside an exact transition model, and beside a noisy one.
     rounds_beside_model: tuple[float, float] = (0.06, 0.4)
-    # The widest layer beside any model. Wider ones make the fits slower, and little better.
-    width_beside_model: int = 64
+    # The share of those widths that it has beside any model. More makes the fits slower, and little better.
+    width_beside_model: float = 2 / 3
     rate: float = 3e-3
     # A borrowed network has more to lose.
     agent_rate: float = 3e-4
@@ -87,13 +87,17 @@ class Tuning:
 
 EFFORTS = {
     "fast": Tuning(
-        widths=(64, 64, 64), rounds=400, model_widths=(64, 64, 64), model_rounds=150, imagined_rows=12_000
+        widths=(64, 64, 64),
+        rounds=400,
+        width_beside_model=1.0,
+        model_widths=(80, 80, 80),
+        model_rounds=200,
+        imagined_rows=12_000,
     ),
     "default": Tuning(),
     "thorough": Tuning(
         widths=(160, 160, 160),
         rounds=2000,
-        width_beside_model=128,
         members=5,
         model_widths=(128,) * 5,
         model_rounds=1000,

@@ -11,7 +11,8 @@ import torch_ope
 from torch_ope import InputError, Transitions, evaluate, train
 from torch_ope.cli.main import main
 from torch_ope.dynamics.limits import ending_limits, walls
-from torch_ope.tuning import EFFORTS
+from torch_ope.dynamics.rollouts import Simulator
+from torch_ope.tuning import EFFORTS, Tuning
 
 pytestmark = pytest.mark.usefixtures("brief_training")
 
@@ -116,7 +117,7 @@ def test_one_unexplained_ending_does_not_drain_a_briefly_trained_model():
     log = drift_log((-0.2, 0.2), lambda s: 1.0)
     ended = np.arange(len(log)) == 19
     log = Transitions(log.observations, log.actions, log.rewards, log.next_observations, ended, log.truncated)
-    (result,) = evaluate(log, constant(0.0), gamma=0.99, effort=replace(EFFORTS["fast"], model_rounds=10))
+    (result,) = evaluate(log, constant(0.0), gamma=0.99, effort=replace(EFFORTS["fast"], model_rounds=15))
     # One ending in 6,000 steps leaves 1 / (0.01 + 1 / 6000) = 98.4.
     assert result.value == pytest.approx(98.4, abs=1.7)
 
@@ -140,3 +141,26 @@ def test_a_shaped_reward_pays_nothing_for_recovering_from_the_models_noise():
             state, earned = outcome.states, earned + outcome.reward.mean().item()
     # The rewards telescope, to minus the last state's size.
     assert earned == pytest.approx(-state.abs().mean().item(), abs=1.0)
+
+
+def test_rollouts_that_ended_take_no_more_steps_and_change_no_other_policy(monkeypatch):
+    log, falling, staying = drift_log((-0.6, 1), lambda s: 1.0, cliff=0.55), constant(1.0), constant(0.0)
+    features, stepped, step = train(log, [falling, staying]), [], Simulator.step
+    monkeypatch.setattr(Simulator, "step", lambda *given: stepped.append(len(given[1])) or step(*given))
+
+    def valued(*policies):
+        stepped.clear()
+        return evaluate(log, list(policies), gamma=0.97, features=features)[-1].value, sum(stepped)
+
+    (alone, rows), (in_company, more_rows) = valued(staying), valued(falling, staying)
+    assert in_company == pytest.approx(alone, rel=1e-4) and rows < more_rows < 1.35 * rows
+
+
+def test_the_model_grows_with_the_state():
+    small, usual, large = (Tuning().for_states(size) for size in (2, 12, 100))
+    assert usual == Tuning() and small.model_widths[0] < usual.model_widths[0] < large.model_widths[0]
+    brief = Tuning(rounds=5, model_rounds=5)
+    trained = train(linear_system_log(), constant(0.0), effort=brief)
+    assert trained.model.shape.widths == small.model_widths and trained.architecture.widths == (64, 64, 64)
+    alone = train(linear_system_log(), constant(0.0), effort=brief, imagine=False)
+    assert alone.architecture.widths == brief.widths

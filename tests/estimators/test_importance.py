@@ -7,9 +7,12 @@ import pandas as pd
 import pytest
 import torch
 from helpers import Table
+from sklearn.linear_model import LogisticRegression
 
 import torch_ope
 from torch_ope import Transitions
+from torch_ope.demo import ENV, RUN
+from torch_ope.estimators import importance, propensities
 from torch_ope.estimators.propensities import estimated_propensities
 
 STEPS = 4
@@ -169,3 +172,21 @@ def test_other_actions_do_not_pull_a_value_towards_the_logs():
         log, lambda s: (s[:, 0] % 0.2 < 0.1).long(), gamma=0.9, features="observations"
     )
     assert results[0].value > 0.99 and results[0].interval[1] <= 1 == results.log.value_range[1]
+
+
+def test_the_regression_agrees_with_scikit_learn():
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(2000, 5))
+    actions = (features @ rng.normal(size=(5, 3)) + rng.gumbel(size=(2000, 3))).argmax(1)
+    weights = propensities._regression(torch.tensor(features).float(), torch.tensor(actions), 3)
+    expected = LogisticRegression(fit_intercept=False, tol=1e-8).fit(features, actions).coef_.T
+    np.testing.assert_allclose(weights, expected, atol=5e-3)
+
+
+def test_policies_with_features_of_their_own_share_the_estimated_propensities(monkeypatch):
+    log, calls = torch_ope.collect(ENV, min(RUN.glob("*_2048_*")), 3000, stochastic=True, epsilon=1.0), []
+    monkeypatch.setattr(
+        importance, "estimated_propensities", lambda *given: calls.append(1) or estimated_propensities(*given)
+    )
+    torch_ope.evaluate(log, sorted(RUN.glob("*.zip"))[:3], features="agent", stochastic=True)
+    assert len(calls) == 1

@@ -79,7 +79,9 @@ class Trainer(NamedTuple):
         encoder = options.encoder if isinstance(options.encoder, str | None) else OWN
         own: Any = options.encoder if encoder == OWN else None
         tuning, span = options.tuning.for_log(len(log)), Horizon.of(options.horizon, options.gamma)
-        *hidden, final = (min(each, tuning.width_beside_model) if leaning else each for each in tuning.widths)
+        *hidden, final = (
+            round(each * (tuning.width_beside_model if leaning else 1)) for each in tuning.widths
+        )
         shape = Architecture(self.spaces, (*hidden, width or final), encoder)
         heads = [
             targets[i] for i in np.linspace(0, len(targets) - 1, min(len(targets), _MOST_HEADS), dtype=int)
