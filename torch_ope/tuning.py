@@ -11,7 +11,7 @@ class Tuning:
     widths: tuple[int, ...] = (96, 96, 96)
     rounds: int = 1000
     # The share of those rounds that it takes beside an exact transition model, and beside a noisy one.
-    rounds_beside_model: tuple[float, float] = (0.06, 0.4)
+    rounds_beside_model: tuple[float, float] = (0.06, 0.3)
     # The share of those widths that it has beside any model. More makes the fits slower, and little better.
     width_beside_model: float = 2 / 3
     rate: float = 3e-3
@@ -27,7 +27,7 @@ class Tuning:
     # The transition model. The mean of more members errs less off the log, at a cost in proportion.
     members: int = 3
     model_widths: tuple[int, ...] = (96, 96, 96, 96)
-    model_rounds: int = 400
+    model_rounds: int = 340
     model_rate: float = 6e-3
     # Training winds down once the standardised held-out error is below this. Higher saves time on easy tasks.
     settled_error: float = 0.01
@@ -35,7 +35,7 @@ class Tuning:
     model_decay: float = 0.3
 
     # Rollouts. More rows for each policy lower their noise.
-    imagined_rows: int = 32_000
+    imagined_rows: int = 30_000
     # How far a rollout may go past the log, in each coordinate's range. Further, the model invents more.
     margin: float = 0.5
     # After that, a task that never ends pays this quantile of its rewards. Higher flatters a stray policy.
