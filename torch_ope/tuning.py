@@ -59,6 +59,8 @@ class Tuning:
     # The limits of a row's occupancy ratio. Wider ones follow the policy more closely, on fewer rows.
     least_ratio: float = 0.05
     largest_ratio: float = 50.0
+    # Past this disagreement on logged steps, the model loses weight to the log. Lower helps rough dynamics.
+    tolerated_disagreement: float = 0.03
     # The most weight that imagined rows can hold. The rest keeps the fit to the log.
     largest_share: float = 0.98
 
@@ -69,8 +71,8 @@ class Tuning:
     off_log_error: float = 1.0
     disputed_error: float = 0.15
     # An error that all members share nears this part of the value, and is half that at this disagreement.
-    shared_error: float = 0.085
-    telling_disagreement: float = 0.009
+    shared_error: float = 0.09
+    telling_disagreement: float = 0.008
 
     def for_log(self, rows: int) -> Tuning:
         """The same with fewer rounds for a small log, which has less to teach."""
