@@ -189,8 +189,8 @@ class Results:
 
     @property
     def pick(self) -> PolicyResult | None:
-        """The policy that is highest halfway between its value and its interval's lower end."""
-        valued = [(p.interval[0] + (p.value or 0.0), -i) for i, p in enumerate(self) if p.interval]
+        """The policy that is highest a quarter of the way from its value to its interval's lower end."""
+        valued = [(p.interval[0] + 3 * (p.value or 0.0), -i) for i, p in enumerate(self) if p.interval]
         return self[-max(valued)[-1]] if valued else None
 
     @property
