@@ -12,8 +12,8 @@ BRIEF = Tuning(
     rounds_beside_model=(1.0, 1.0),
     width_beside_model=1.0,
     members=2,
-    model_widths=(48, 48, 48),
-    model_rounds=150,
+    model_widths=(40, 40, 40),
+    model_rounds=123,
     imagined_rows=6000,
 )
 

@@ -82,7 +82,7 @@ class Tuning:
 
     def for_states(self, size: int) -> Tuning:
         """The same with a smaller transition model below 12 coordinates, and a larger one above."""
-        scale = min(max((size / 12) ** 0.5, 2 / 3), 1.2)
+        scale = min((max(size, 8) / 12) ** 0.5, 1.2)
         widths = tuple(8 * max(round(scale * width / 8), 1) for width in self.model_widths)
         return replace(self, model_widths=widths, model_rounds=max(round(scale * self.model_rounds), 1))
 
