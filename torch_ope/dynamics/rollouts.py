@@ -28,7 +28,9 @@ from torch_ope.policies.target import Target
 from torch_ope.spaces import Space
 from torch_ope.tuning import Tuning
 
-_SHORT, _LONGEST = 200, 1000
+# Rollouts are counted as if each took at least this many steps, since a policy may outlast the log's.
+_SHORT = 200
+_LONGEST = 1000
 _FEWEST, _MOST = 16, 4096
 # A rollout ends when its discount, or its chance to have survived, falls below these. Q̂ values the rest.
 _LEAST_DISCOUNT, _LEAST_SURVIVAL = 0.02, 1e-3
@@ -66,7 +68,7 @@ class _UnderWay(NamedTuple):
     episodes: Tensor
 
 
-Shares = dict[Target, int]
+Counts = dict[Target, int]
 """How many of a batch of rollouts are each policy's, in order."""
 
 
@@ -132,10 +134,10 @@ class Simulator:
             if span.gamma**first >= _LEAST_DISCOUNT:
                 yield range(first, min(first + size, steps)), math.ceil(begun * span.gamma**first)
 
-    def _choices(self, shares: Shares, states: Tensor, stream: int) -> Tensor:
-        """Each policy's at its own share of the `states`. NaN where it fails on an imagined one."""
+    def _choices(self, counts: Counts, states: Tensor, stream: int) -> Tensor:
+        """Each policy's at its own rows of the `states`. NaN where it fails on an imagined one."""
         space, choices = self._space, []
-        for target, own in zip(shares, states.split(list(shares.values())), strict=True):
+        for target, own in zip(counts, states.split(list(counts.values())), strict=True):
             with seeded(self._seed * 1_000_003 + stream, self._device):
                 try:
                     choice = target.unchecked_choice(self.model.observations(own), space, 1)
@@ -145,7 +147,7 @@ class Simulator:
                     choices.append(torch.full((len(own), *shape), torch.nan, device=self._device))
         return torch.cat(choices)
 
-    def _advance(self, shares: Shares, now: _UnderWay, step: int, count: int) -> tuple[Rollouts, _UnderWay]:
+    def _advance(self, counts: Counts, now: _UnderWay, step: int, count: int) -> tuple[Rollouts, _UnderWay]:
         """One step of those of each policy's first `count` rollouts that are under way."""
         (states, actions, survival, episodes), span, device = now, self.span, self._device
         with seeded(self._seed * 1_000_003 + 2 * step + 1, device):
@@ -165,7 +167,7 @@ class Simulator:
             torch.where(left, self.floor, outcome.mean_reward),
             following,
             torch.where(left, 1.0, outcome.live),
-            self._choices(shares, following, 2 * step + 2),
+            self._choices(counts, following, 2 * step + 2),
             survival * torch.where(left, rest, 1.0) * (span.gamma**step / count),
             left,
             episodes,
@@ -174,7 +176,7 @@ class Simulator:
         )
         return rows, _UnderWay(following, rows.choices, survival * outcome.live * going, episodes)
 
-    def _started(self, targets: list[Target]) -> tuple[Shares, _UnderWay]:
+    def _started(self, targets: list[Target]) -> tuple[Counts, _UnderWay]:
         """About enough rollouts for `imagined_rows`, and more of them where long episodes end early."""
         log, starts = self._log, self._log.starts
         until_ending = max(len(log) / max(log.terminated.sum(), 1), _SHORT)
@@ -182,28 +184,28 @@ class Simulator:
         begun = min(max(round(self._tuning.imagined_rows / length), _FEWEST), _MOST)
         order = np.random.default_rng(self._seed).permutation(len(starts))[np.arange(begun) % len(starts)]
         states = flat(to_tensors(starts[order], self._device)).repeat(len(targets), 1)
-        shares, episodes = dict.fromkeys(targets, begun), torch.arange(begun, device=self._device)
+        counts, episodes = dict.fromkeys(targets, begun), torch.arange(begun, device=self._device)
         survival = torch.ones(len(states), device=self._device)
-        return shares, _UnderWay(
-            states, self._choices(shares, states, 0), survival, episodes.repeat(len(targets))
+        return counts, _UnderWay(
+            states, self._choices(counts, states, 0), survival, episodes.repeat(len(targets))
         )
 
     @torch.no_grad()
     def rollouts(self, targets: list[Target]) -> list[Rollouts | None]:
         """Each policy's. One that fails on an imagined state has none."""
-        shares, now = self._started(targets)
+        counts, now = self._started(targets)
         found: dict[Target, list[Rollouts]] = {target: [] for target in targets}
-        for steps, count in self._stretches(shares[targets[0]]):
-            shares, now = _only(shares, now, (now.survival > 0) & (now.episodes < count))
-            if not shares:
+        for steps, count in self._stretches(counts[targets[0]]):
+            counts, now = _only(counts, now, (now.survival > 0) & (now.episodes < count))
+            if not counts:
                 break
             taken = []
             for step in steps:
-                rows, now = self._advance(shares, now, step, count)
+                rows, now = self._advance(counts, now, step, count)
                 taken.append(rows)
-            sizes = list(shares.values())
+            sizes = list(counts.values())
             columns = (torch.stack(column).split(sizes, 1) for column in zip(*taken, strict=True))
-            for target, survival, *own in zip(shares, now.survival.split(sizes), *columns, strict=True):
+            for target, survival, *own in zip(counts, now.survival.split(sizes), *columns, strict=True):
                 stretch = Rollouts(*(column.flatten(0, 1) for column in own))
                 found[target].append(stretch)
                 if not (stretch.choices.sum() + stretch.following.sum()).isfinite():
@@ -212,10 +214,10 @@ class Simulator:
         return [_joined(found[target]) if target in found else None for target in targets]
 
 
-def _only(shares: Shares, now: _UnderWay, kept: Tensor) -> tuple[Shares, _UnderWay]:
-    counts = torch.stack([own.sum() for own in kept.split(list(shares.values()))]).tolist()
+def _only(counts: Counts, now: _UnderWay, kept: Tensor) -> tuple[Counts, _UnderWay]:
+    sizes = torch.stack([own.sum() for own in kept.split(list(counts.values()))]).tolist()
     places = kept.nonzero()[:, 0]
-    left = {target: count for target, count in zip(shares, counts, strict=True) if count}
+    left = {target: count for target, count in zip(counts, sizes, strict=True) if count}
     return left, _UnderWay(*(column[places] for column in now))
 
 
