@@ -164,3 +164,51 @@ def test_the_model_grows_with_the_state():
     assert trained.model.shape.widths == small.model_widths and trained.architecture.widths == (64, 64, 64)
     alone = train(linear_system_log(), constant(0.0), effort=brief, imagine=False)
     assert alone.architecture.widths == brief.widths
+
+
+def model_of_steps(states, following):
+    """A model of single steps under actions that do nothing, as a function of states that draws the next."""
+    actions, last = np.random.default_rng(0).normal(size=(len(states), 1)), np.ones(len(states), bool)
+    log = Transitions(states, actions, actions[:, 0], following, ~last, last)
+    trained = train(log, constant(0.0), effort=replace(EFFORTS["fast"], rounds=1, settled_error=0))
+    model = trained.model.network(trained.architecture.spaces, torch.device("cpu"))
+
+    @torch.no_grad()
+    def draws(*state, count=20_000):
+        shocks = torch.randn(count, len(state) + 1, generator=torch.Generator().manual_seed(0))
+        starts = torch.tensor(state).double().expand(count, -1)
+        return model.step(starts, torch.zeros(count, 1), shocks).states.numpy()
+
+    return draws
+
+
+def test_a_flag_is_set_as_often_as_in_the_log_and_never_where_it_never_was():
+    rng = np.random.default_rng(1)
+    height, flag = rng.uniform(-1, 1, 20_000), rng.random(20_000) < 0.3
+    touches = (height < 0) & (rng.random(20_000) < np.where(flag, 0.9, 0.2))
+    draws = model_of_steps(np.c_[height, flag], np.c_[rng.uniform(-1, 1, 20_000), touches])
+    assert draws(0.5, 0)[:, 1].mean() < 0.001
+    assert [draws(-0.5, now)[:, 1].mean() for now in (0, 1)] == pytest.approx([0.2, 0.9], abs=0.03)
+
+
+def test_a_count_moves_as_often_as_in_the_log():
+    rng = np.random.default_rng(1)
+    counts = rng.integers(0, 30, (20_000, 1)).astype(float)
+    moves = model_of_steps(counts, counts + (rng.random(counts.shape) < 0.1))(12) - 12
+    assert set(moves.flat) <= {-1, 0, 1} and moves.mean() == pytest.approx(0.1, abs=0.02)
+
+
+def test_a_clipped_step_reaches_the_wall_as_often_as_in_the_log():
+    rng = np.random.default_rng(1)
+    states = rng.uniform(-1, 1, (20_000, 1))
+    following = np.minimum(states + rng.normal(0.3, 0.3, states.shape), 1)
+    # From 0.9, the step is short of the wall with a chance of Φ(−2/3).
+    assert (model_of_steps(states, following)(0.9) == 1).mean() == pytest.approx(0.748, abs=0.04)
+
+
+def test_a_wall_also_stops_a_coordinate_that_moves_with_the_clipped_one():
+    rng = np.random.default_rng(1)
+    place, goal = rng.uniform(-1, 1, (2, 20_000))
+    following = np.minimum(place + 0.4, 1)
+    draws = model_of_steps(np.c_[place, goal - place], np.c_[following, goal - following])
+    assert draws(0.95, -1).mean(0) == pytest.approx([1, -1.05], abs=0.02)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, embedding
+from torch.special import log_ndtr
 
 from torch_ope import ranks
 from torch_ope.data.blocks import BLOCK_ROWS, rows_of, sampled_blocks
@@ -18,14 +19,22 @@ from torch_ope.training.stepping import Named
 from torch_ope.tuning import Tuning
 
 _PROBE_ROWS = 8192
+_LEAST_MASS = 1e-6
 # Training draws about a million rows in all, and holds their states in float64.
 _MOST_BLOCKS, _FEWEST_BLOCKS, _RESIDENT_BYTES = 128, 25, 2**28
 
 
 def _likelihood(errors: Tensor, log_noise: Tensor) -> Tensor:
-    """Weighting by the noise (Seitzer et al., 2022) keeps it from giving up on hard rows."""
+    """A Gaussian's, weighted by the noise (Seitzer et al., 2022) so that it does not give up on hard rows."""
     noise = log_noise.exp()
-    return (noise.detach() * ((errors / noise).square() / 2 + log_noise)).mean()
+    return noise.detach() * ((errors / noise).square() / 2 + log_noise)
+
+
+def _censored_likelihood(errors: Tensor, log_noise: Tensor, slack: Tensor) -> Tensor:
+    """The same for targets that are known only to within `slack`, as in a Tobit model."""
+    noise = log_noise.exp()
+    near, far = (log_ndtr((end - errors.abs()) / noise) for end in (slack, -slack))
+    return -noise.detach() * (near + (_LEAST_MASS - (far - near).expm1()).log())
 
 
 class ModelLearner(Learner):
@@ -59,6 +68,9 @@ class ModelLearner(Learner):
         self._known = torch.cat([stepped[:, None].expand_as(states), live[:, None]], 1).float()
         outcomes = model.outcomes(torch.cat([following - states, rewards[:, None]], 1))
         self._outcomes = torch.where(self._known > 0, outcomes, 0.0)
+        offsets, self._slack = (self._known * part for part in model.censoring(following))
+        self._targets = self._outcomes + offsets
+        self._censored = self._slack.any(0).nonzero()[:, 0]
         self._endings = torch.stack([~live, ~stepped, rewards / model.reward_unit], 1).float()
         seen, held_out = (np.flatnonzero(log.held_out[rows] == held) for held in (False, True))
         self._own = to_device(np.array_split(seen, ranks.count())[ranks.rank()], device)
@@ -71,7 +83,7 @@ class ModelLearner(Learner):
     def _errors(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each member's errors and predicted log noise on the known outcomes, and the loss on the endings."""
         inputs, outcomes, known, ends = (
-            embedding(rows, table) for table in (self._inputs, self._outcomes, self._known, self._endings)
+            embedding(rows, table) for table in (self._inputs, self._targets, self._known, self._endings)
         )
         predicted: Prediction = self.network(inputs)
         ended, unexplained, reward = ends.unbind(-1)
@@ -93,16 +105,23 @@ class ModelLearner(Learner):
         return ({"rows": rows} for rows in self._own[to_device(places.numpy(), self.device)])
 
     def loss(self, inputs: Named) -> tuple[Tensor, Named]:
-        errors, log_noise, endings = self._errors(inputs["rows"])
-        loss = _likelihood(errors, log_noise) + _likelihood(*self._reward_errors(inputs["rows"][0])) + endings
+        errors, log_noise, endings = self._errors(rows := inputs["rows"])
+        slack = embedding(rows, self._slack)
+        total = (_likelihood(errors, log_noise) * (slack == 0)).sum()
+        if len(self._censored):
+            *predicted, slack = (x.index_select(-1, self._censored) for x in (errors, log_noise, slack))
+            total = total + (_censored_likelihood(*predicted, slack) * (slack > 0)).sum()
+        loss = total / errors.numel() + _likelihood(*self._reward_errors(rows[0])).mean() + endings
         return loss, {"model": loss}
 
     def probe(self) -> tuple[Tensor, dict[str, float]]:
         errors, log_noise, endings = self._errors(self._held_out)
+        errors, slack = errors.mean(0), self._slack[self._held_out]
+        errors -= errors.clamp(-slack, slack)
         noise = log_noise.mean(0).exp().nan_to_num(1.0)
-        self.network.calibrate_noise(errors.mean(0).nan_to_num(), noise, self._tuning.noisy_error)
+        self.network.calibrate_noise(errors.nan_to_num(), noise, self._tuning.noisy_error)
         of_rewards = self._reward_errors(self._held_out)[0]
-        error = torch.column_stack([errors.mean(0), of_rewards]).abs().mean() + endings
+        error = torch.column_stack([errors, of_rewards]).abs().mean() + endings
         return error.nan_to_num(math.inf), {"held_out/model": error.item()}
 
     def has_settled(self, evidence: Tensor) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from torch_ope.dynamics.ensemble import Ensemble, EnsembleShape
 from torch_ope.dynamics.limits import ending_limits, outside, unlimited, walls
@@ -18,6 +19,8 @@ _LEAST_NOISE, _LOG_MOST_NOISE = math.exp(-5), 20.0
 _REWARD_MARGIN = 0.2
 # A direction with less variance than this, among standardised outcomes, has none but rounding.
 _ROUNDING = 1e-9
+# No prediction goes this many standard deviations past a wall, so it stands for infinity.
+_PAST_A_WALL = 100.0
 # More would overflow a CPU's cache.
 _ROWS_AT_ONCE = 768
 
@@ -27,7 +30,7 @@ def can_model(spaces: Spaces) -> bool:
 
 
 class Prediction(NamedTuple):
-    """A Gaussian over the standardised (s′ − s, r), and an ending's logit and reward."""
+    """A Gaussian over the standardised, uncensored (s′ − s, r), and an ending's logit and reward."""
 
     mean: Tensor
     log_noise: Tensor
@@ -110,6 +113,15 @@ class TransitionModel(nn.Module):
         self.walls.copy_(walls(following[live | explained], torch.stack(declared)))
         return live | explained
 
+    def censoring(self, following: Tensor) -> tuple[Tensor, Tensor]:
+        """The range of standardised outcomes that would be rounded or clipped to each of these next states.
+
+        It is given as its middle's distance from the outcome itself and its half-width, [N, size + 1] each.
+        """
+        rounding = self.whole / 2 / self.outcomes.scale[:-1]
+        below, above = (pad(rounding + _PAST_A_WALL * (following == wall), (0, 1)) for wall in self.walls)
+        return (above - below).float() / 2, (above + below).float() / 2
+
     def calibrate_noise(self, errors: Tensor, noise: Tensor, noisy_error: float) -> None:
         """From held-out `errors` and the predicted `noise`, both standardised and [N, size + 1].
 
@@ -117,6 +129,8 @@ class TransitionModel(nn.Module):
         Adding all of that again would double it.
         """
         self.noise_share.copy_((errors.square().mean(0).sqrt() / noisy_error).clamp(max=1))
+        # A whole number's noise is all in its chances to change.
+        self.noise_share[:-1].masked_fill_(self.whole, 1)
         moments = _second_moments(errors / noise)
         scale = moments.diagonal().clamp(min=1e-30).rsqrt()
         variances, axes = torch.linalg.eigh(scale[:, None] * moments * scale)
@@ -142,16 +156,26 @@ class TransitionModel(nn.Module):
         mean, noise = self.rewards(torch.cat([inputs, changes], 1))[0].unbind(1)
         return mean, _log_noise(noise)
 
+    def _possible(self, states: Tensor) -> Tensor:
+        return torch.where(self.whole, states.round(), states).clamp(*self.walls)
+
+    def _reached(self, states: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+        """Each member's (s′ − s, r) once s′ is rounded and clipped, and how much that took from s′."""
+        uncensored = states + self.outcomes.restore(means)[..., :-1]
+        excess = uncensored - self._possible(uncensored)
+        means = means - pad(excess / self.outcomes.scale[:-1], (0, 1)).float()
+        return self.outcomes.restore(means @ self.projection), excess
+
     def step(
         self, states: Tensor, actions: Tensor, shocks: Tensor | None = None, disagreement_noise: float = 0.0
     ) -> Outcome:
         """One step from `states` [N, size], with standard normal `shocks` [N, size + 1] or with no noise."""
-        members = self(inputs := self.inputs(states, actions))
-        mean, log_noise, ending_logit, last_reward = (part.mean(0) for part in members)
-        spread = (members.mean - mean).square().mean(0)
-        outcome = self.outcomes.restore(mean @ self.projection)
-        following = states + outcome[:, :-1]
-        rounding: Tensor | float = 0.5
+        means, *others = self(inputs := self.inputs(states, actions))
+        log_noise, ending_logit, last_reward = (part.mean(0) for part in others)
+        outcomes, excess = self._reached(states, means)
+        outcome = outcomes.mean(0)
+        spread = ((outcomes - outcome) / self.outcomes.scale).float().square().mean(0)
+        following = states + outcome[:, :-1] + excess.mean(0)
         if shocks is not None:
             noise, mixed = log_noise.clamp(max=1).exp(), shocks @ self.noise_mixing
             # Off the log the members disagree by more than the noise, and the step could be any of theirs.
@@ -162,8 +186,7 @@ class TransitionModel(nn.Module):
             # A Gaussian's tails would reach states that the task's own noise never did.
             low, high = torch.where(self.endings.isinf(), self.state_range, self.walls)
             following = (following + own).clamp(low.minimum(following), high.maximum(following)) + doubted
-            rounding = torch.special.ndtr(shocks[:, -1:])
-        following = torch.where(self.whole, (following + rounding).floor(), following).clamp(*self.walls)
+        following = self._possible(following)
         live = (1 - ending_logit.sigmoid() * self.other_endings) * ~outside(following, self.endings)
         if self.rewards is not None:
             taken = self.outcomes(torch.cat([following - states, outcome[:, -1:]], 1))
@@ -177,8 +200,8 @@ class TransitionModel(nn.Module):
 
     def deviations(self, states: Tensor, actions: Tensor) -> Tensor:
         """How far each member's next state and reward are from their mean, [members, N, size + 1]."""
-        members = self(self.inputs(states, actions)).mean
-        return (members - members.mean(0)) @ self.projection * self.outcomes.scale
+        outcomes, _ = self._reached(states, self(self.inputs(states, actions)).mean)
+        return outcomes - outcomes.mean(0)
 
     def observations(self, states: Tensor) -> Observations:
         """Undo `flat`."""
