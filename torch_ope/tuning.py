@@ -28,11 +28,13 @@ class Tuning:
     members: int = 3
     model_widths: tuple[int, ...] = (96, 96, 96, 96)
     model_rounds: int = 340
-    model_rate: float = 6e-3
+    model_rate: float = 7e-3
     # Training winds down once the standardised held-out error is below this. Higher saves time on easy tasks.
     settled_error: float = 0.01
     # More decay extrapolates more smoothly, and fits the log less closely.
-    model_decay: float = 0.3
+    model_decay: float = 0.15
+    # The share of its rows that are drawn by their errors. More favour rare events over the rest.
+    prioritised: float = 0.8
 
     # Rollouts. More rows for each policy lower their noise.
     imagined_rows: int = 30_000

@@ -11,6 +11,7 @@ import torch_ope
 from torch_ope import InputError, Transitions, evaluate, train
 from torch_ope.cli.main import main
 from torch_ope.dynamics.limits import ending_limits, walls
+from torch_ope.dynamics.priorities import Priorities
 from torch_ope.dynamics.rollouts import Simulator
 from torch_ope.tuning import EFFORTS, Tuning
 
@@ -212,3 +213,14 @@ def test_a_wall_also_stops_a_coordinate_that_moves_with_the_clipped_one():
     following = np.minimum(place + 0.4, 1)
     draws = model_of_steps(np.c_[place, goal - place], np.c_[following, goal - following])
     assert draws(0.95, -1).mean(0) == pytest.approx([1, -1.05], abs=0.02)
+
+
+def test_prioritised_rows_keep_the_mean_of_all_the_rows():
+    values, rows = torch.rand(1000, generator=torch.Generator().manual_seed(0)), torch.arange(100, 1000)
+    priorities = Priorities(rows, len(values), 0.8)
+    priorities.update(rows, (values[rows] > 0.99) * 1.0)
+    torch.manual_seed(0)
+    drawn, weights = priorities.draw(400_000)
+    assert drawn.min() == 100 and drawn.max() == 999
+    assert (values[drawn] > 0.99).float().mean() == pytest.approx(0.8, abs=0.01)
+    assert (weights * values[drawn]).mean() == pytest.approx(values[rows].mean(), rel=0.01)

@@ -13,6 +13,7 @@ from torch_ope import ranks
 from torch_ope.data.blocks import BLOCK_ROWS, rows_of, sampled_blocks
 from torch_ope.data.transitions import Transitions
 from torch_ope.dynamics.model import Prediction, TransitionModel
+from torch_ope.dynamics.priorities import Priorities
 from torch_ope.observations import flat, thinned, to_device, to_tensors
 from torch_ope.training.loop import STEPS_A_ROUND, Learner
 from torch_ope.training.stepping import Named
@@ -73,7 +74,8 @@ class ModelLearner(Learner):
         self._censored = self._slack.any(0).nonzero()[:, 0]
         self._endings = torch.stack([~live, ~stepped, rewards / model.reward_unit], 1).float()
         seen, held_out = (np.flatnonzero(log.held_out[rows] == held) for held in (False, True))
-        self._own = to_device(np.array_split(seen, ranks.count())[ranks.rank()], device)
+        own = to_device(np.array_split(seen, ranks.count())[ranks.rank()], device)
+        self.priorities = Priorities(own, len(rows), tuning.prioritised)
         self._held_out = to_device(thinned(held_out, _PROBE_ROWS).copy(), device)
         self._size = model.network.shape.members, max(min(len(log) // 32, 512) // ranks.count(), 128)
 
@@ -81,17 +83,15 @@ class ModelLearner(Learner):
         return dict.fromkeys(self.parameters(), self._tuning.model_rate)
 
     def _errors(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each member's errors and predicted log noise on the known outcomes, and the loss on the endings."""
+        """Each member's errors and predicted log noise on the known outcomes, and its loss on each ending."""
         inputs, outcomes, known, ends = (
             embedding(rows, table) for table in (self._inputs, self._targets, self._known, self._endings)
         )
         predicted: Prediction = self.network(inputs)
         ended, unexplained, reward = ends.unbind(-1)
         logits = predicted.ending_logit
-        endings = binary_cross_entropy_with_logits(logits, unexplained.expand_as(logits))
-        endings = (
-            endings * self.network.other_endings + (ended * (predicted.last_reward - reward).square()).mean()
-        )
+        endings = binary_cross_entropy_with_logits(logits, unexplained.expand_as(logits), reduction="none")
+        endings = endings * self.network.other_endings + ended * (predicted.last_reward - reward).square()
         return known * (predicted.mean - outcomes), known * predicted.log_noise, endings
 
     def _reward_errors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,17 +101,19 @@ class ModelLearner(Learner):
         return known[:, -1] * (mean - outcomes[:, -1]), known[:, -1] * log_noise
 
     def round(self) -> Iterator[Named]:
-        places = torch.randint(len(self._own), (STEPS_A_ROUND, *self._size))
-        return ({"rows": rows} for rows in self._own[to_device(places.numpy(), self.device)])
+        drawn = self.priorities.draw(STEPS_A_ROUND, *self._size)
+        return ({"rows": rows, "weights": weights} for rows, weights in zip(*drawn, strict=True))
 
     def loss(self, inputs: Named) -> tuple[Tensor, Named]:
-        errors, log_noise, endings = self._errors(rows := inputs["rows"])
-        slack = embedding(rows, self._slack)
-        total = (_likelihood(errors, log_noise) * (slack == 0)).sum()
+        rows, weights = inputs["rows"], inputs["weights"]
+        (errors, log_noise, endings), slack = self._errors(rows), embedding(rows, self._slack)
+        self.priorities.update(rows, (errors.detach().abs() - slack).relu().mean(-1) + endings)
+        each = (_likelihood(errors, log_noise) * (slack == 0)).sum(-1)
         if len(self._censored):
             *predicted, slack = (x.index_select(-1, self._censored) for x in (errors, log_noise, slack))
-            total = total + (_censored_likelihood(*predicted, slack) * (slack > 0)).sum()
-        loss = total / errors.numel() + _likelihood(*self._reward_errors(rows[0])).mean() + endings
+            each = each + (_censored_likelihood(*predicted, slack) * (slack > 0)).sum(-1)
+        of_rewards = weights[0] * _likelihood(*self._reward_errors(rows[0]))
+        loss = (weights * (each / errors.shape[-1] + endings)).mean() + of_rewards.mean()
         return loss, {"model": loss}
 
     def probe(self) -> tuple[Tensor, dict[str, float]]:
@@ -121,7 +123,7 @@ class ModelLearner(Learner):
         noise = log_noise.mean(0).exp().nan_to_num(1.0)
         self.network.calibrate_noise(errors.nan_to_num(), noise, self._tuning.noisy_error)
         of_rewards = self._reward_errors(self._held_out)[0]
-        error = torch.column_stack([errors, of_rewards]).abs().mean() + endings
+        error = torch.column_stack([errors, of_rewards]).abs().mean() + endings.mean()
         return error.nan_to_num(math.inf), {"held_out/model": error.item()}
 
     def has_settled(self, evidence: Tensor) -> bool:

@@ -1,0 +1,34 @@
+"""Drawing most often the rows that are predicted worst: prioritised replay (Schaul et al., 2016).
+
+Contacts, bounces and endings are a few rows of a log, and most of a model's error.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from torch_ope.observations import to_device
+
+# Chances are whole multiples of one over this, since a GPU's running sum of floats does not repeat exactly.
+_RESOLUTION = 1024
+
+
+class Priorities(nn.Module):
+    """Draws among `rows`, of `count` in all. That `share` of the draws follow each row's latest error."""
+
+    def __init__(self, rows: Tensor, count: int, share: float) -> None:
+        super().__init__()
+        self._rows, self._share = rows, share
+        self.errors = nn.Buffer(torch.ones(count, dtype=torch.float32, device=rows.device))
+
+    def draw(self, *shape: int) -> tuple[Tensor, Tensor]:
+        """Rows, and the weights under which their mean loss is still that of all the rows."""
+        errors = self.errors[self._rows]
+        chances = (_RESOLUTION * (self._share * errors / errors.mean() + 1 - self._share)).ceil()
+        ends = chances.long().cumsum(0)
+        points = to_device(torch.randint(2**62, shape).numpy(), ends.device) % ends[-1]
+        places = torch.searchsorted(ends, points, right=True)
+        return self._rows[places], chances.mean() / chances[places]
+
+    def update(self, rows: Tensor, errors: Tensor) -> None:
+        errors = errors.detach().flatten().float().nan_to_num().clamp(1e-6, 1e6)
+        self.errors.scatter_reduce_(0, rows.flatten(), errors, "amax", include_self=False)
