@@ -222,5 +222,5 @@ def test_prioritised_rows_keep_the_mean_of_all_the_rows():
     torch.manual_seed(0)
     drawn, weights = priorities.draw(400_000)
     assert drawn.min() == 100 and drawn.max() == 999
-    assert (values[drawn] > 0.99).float().mean() == pytest.approx(0.8, abs=0.01)
-    assert (weights * values[drawn]).mean() == pytest.approx(values[rows].mean(), rel=0.01)
+    assert (values[drawn] > 0.99).float().mean().item() == pytest.approx(0.8, abs=0.01)
+    assert (weights * values[drawn]).mean().item() == pytest.approx(values[rows].mean().item(), rel=0.01)
