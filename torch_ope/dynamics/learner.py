@@ -34,8 +34,9 @@ def _likelihood(errors: Tensor, log_noise: Tensor) -> Tensor:
 def _censored_likelihood(errors: Tensor, log_noise: Tensor, slack: Tensor) -> Tensor:
     """The same for targets that are known only to within `slack`, as in a Tobit model."""
     noise = log_noise.exp()
-    near, far = (log_ndtr((end - errors.abs()) / noise) for end in (slack, -slack))
-    return -noise.detach() * (near + (_LEAST_MASS - (far - near).expm1()).log())
+    # In float32, its gradient overflows far out in the tail.
+    near, far = (log_ndtr(((end - errors.abs()) / noise).double()) for end in (slack, -slack))
+    return -noise.detach() * (near + (_LEAST_MASS - (far - near).expm1()).log()).float()
 
 
 class ModelLearner(Learner):

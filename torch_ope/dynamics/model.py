@@ -177,7 +177,8 @@ class TransitionModel(nn.Module):
         spread = ((outcomes - outcome) / self.outcomes.scale).float().square().mean(0)
         following = states + outcome[:, :-1] + excess.mean(0)
         if shocks is not None:
-            noise, mixed = log_noise.clamp(max=1).exp(), shocks @ self.noise_mixing
+            noise = torch.where(pad(self.whole, (0, 1)), log_noise, log_noise.clamp(max=1)).exp()
+            mixed = shocks @ self.noise_mixing
             # Off the log the members disagree by more than the noise, and the step could be any of theirs.
             sizes = torch.stack(
                 [self.noise_share * noise, disagreement_noise * (spread - noise**2).relu().sqrt()]

@@ -11,8 +11,7 @@ from torch_ope.data.streaming import Stored
 from torch_ope.estimators.importance import importance, mean_of
 from torch_ope.estimators.protocol import LinearFit, PointEstimate, Problem
 from torch_ope.estimators.reweighted import reweighted_fqi
-from torch_ope.linear.fit import RidgeFit
-from torch_ope.linear.horizon import Horizon
+from torch_ope.linear.stepwise import row_products, step_weights
 from torch_ope.observations import Array, to_tensors
 
 
@@ -24,7 +23,7 @@ def dr(problem: Problem, fits: Sequence[LinearFit | None] | None = None) -> list
     if not (weighted := importance(problem)):
         return [None] * len(problem.nu0)
     given = enumerate(reweighted_fqi(problem) if fits is None else fits)
-    weights = {k: _step_weights(fitted.found.fit, problem.quantity.span) for k, fitted in given if fitted}
+    weights = {k: step_weights(fitted.found.fit, problem.quantity.span) for k, fitted in given if fitted}
     episodes, log, gamma = weighted[0].episodes, problem.rows.log, problem.quantity.span.gamma
     found: list[PointEstimate | None] = [None] * len(weighted)
     if not weights:
@@ -41,13 +40,6 @@ def dr(problem: Problem, fits: Sequence[LinearFit | None] | None = None) -> list
     return found
 
 
-def _step_weights(fit: RidgeFit, span: Horizon) -> Tensor:
-    """Q̂'s at each step, [T, d]. The last serve all later steps."""
-    if span.steps is None:
-        return fit.q_weights(gamma=span.gamma)[None]
-    return torch.cat([fit.step_weights(horizon=span.steps, gamma=span.gamma), 0 * fit.R[None]])
-
-
 def _values(
     problem: Problem, weights: dict[int, Tensor], column: Array | Stored, index: Array, steps: Array
 ) -> Array:
@@ -58,16 +50,6 @@ def _values(
         states = basis.encoded(observations)
         phi = basis.at(states, rows.tensor(rows.log.actions[index[some]]))
         expected = basis.when_asked(states, rows.actions.at(observations, 1, int(index[some[0]])))
-        each = [_row_products(x, own, own_steps) for k, own in weights.items() for x in (expected.of(k), phi)]
+        each = [row_products(x, own, own_steps) for k, own in weights.items() for x in (expected.of(k), phi)]
         found.append(torch.stack(each).double().numpy(force=True))
     return np.concatenate(found, 1).reshape(len(weights), 2, -1)
-
-
-def _row_products(phi: Tensor, weights: Tensor, steps: Tensor) -> Tensor:
-    """Each row of `phi` times the `weights` of its own step."""
-    steps, weights = steps.clamp(max=len(weights) - 1), weights.to(phi.dtype)
-    if not phi.is_sparse:
-        return phi @ weights[0] if len(weights) == 1 else (phi * weights.index_select(0, steps)).sum(1)
-    phi = phi.coalesce()
-    row, column = phi.indices()
-    return weights.new_zeros(len(phi)).index_add_(0, row, phi.values() * weights[steps[row], column])

@@ -14,6 +14,7 @@ from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import Quantity, StableFit, stable_fits
 from torch_ope.rows.imagined import Imagined, ImaginedSums
 from torch_ope.rows.passes import sample_pass, whole_pass
+from torch_ope.rows.sums import Rows
 from torch_ope.rows.weighting import Weighting
 
 # The weights need only a rough occupancy, and a larger ridge keeps them smooth.
@@ -55,10 +56,30 @@ def _first_fit(problem: Problem, weighting: Weighting) -> StableFit | None:
     return stable_fits(*given, problem.quantity)[0] or stable_fits(*given, unlimited)[0]
 
 
+def _on_time(problem: Problem, weighting: Weighting, imagined: Imagined, rows: Rows) -> ImaginedSums:
+    """Its imagined sums, with the constant added to each reward that makes their fit give their own return.
+
+    That holds by itself for a discounted sum. But M̂ keeps time only roughly, which a horizon shows.
+    """
+    sums, span = weighting.imagined, weighting.span
+    assert sums is not None
+    if (found := _first_fit(problem, replace(weighting, share=problem.tuning.largest_share))) is None:
+        return sums
+    visits = found.fit.occupancy(problem.nu0[weighting.policy], horizon=span.steps, gamma=span.gamma)
+    offset = imagined.shortfall(rows, found.fit, span) / visits[: problem.rows.basis.indicators].sum().clamp(
+        min=1
+    )
+    return sums._replace(
+        moments=replace(sums.moments, reward=sums.moments.reward + offset * sums.moments.features)
+    )
+
+
 def _with_imagined(problem: Problem, weighting: Weighting, imagined: Imagined) -> Weighting:
     """Imagined rows get the weight that the model earns, and of the rest, what the log has no rows for."""
     policy, span, rows = weighting.policy, weighting.span, imagined.rows(problem.rows.basis)
     sums = ImaginedSums(rows.moments(), problem.quantity.including(rows.reward))
+    if span.steps:
+        sums = _on_time(problem, replace(weighting, imagined=sums), imagined, rows)
     if (found := _first_fit(problem, replace(weighting, imagined=sums, share=1 / 2))) is None:
         return replace(weighting, imagined=sums, share=problem.tuning.largest_share)
     q_weights = found.fit.q_weights(gamma=span.matching_gamma)

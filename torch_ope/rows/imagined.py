@@ -12,8 +12,11 @@ from torch_ope.dynamics.rollouts import Rollouts, Simulator
 from torch_ope.errors import InputError
 from torch_ope.features.basis import Basis
 from torch_ope.features.target_actions import NEXT_DRAWS
+from torch_ope.linear.fit import RidgeFit
+from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.moments import Moments
 from torch_ope.linear.repair import Quantity
+from torch_ope.linear.stepwise import row_products, step_weights
 from torch_ope.linear.traces import agreement
 from torch_ope.modules import seeded
 from torch_ope.observations import flat, to_tensors
@@ -105,6 +108,16 @@ class Imagined:
         return Rows(
             torch.cat(phi), torch.cat(next_phi).mul_(rollouts.live[:, None]), rollouts.rewards, weights
         )
+
+    def shortfall(self, rows: Rows, fit: RidgeFit, span: Horizon) -> float:
+        """The rollouts' return over a finite horizon less the `fit`'s: their TD errors, each at its step."""
+        rollouts = self.rollouts
+        weights, steps = step_weights(fit, span), rollouts.steps
+        q, following = row_products(rows.phi, weights, steps), row_products(rows.next_phi, weights, steps + 1)
+        # A row that has left the log stands for all the steps that remain.
+        remaining = self.simulator.span.discounts(steps.device).cumsum(0).flip(0)[steps]
+        errors = rows.reward + torch.where(rollouts.left, -q / remaining, span.gamma * following - q)
+        return (rollouts.weights * errors).sum().item()
 
     def model_trust(self, rows: FeatureRows, policy: int, q_weights: Tensor, tolerated: float) -> float:
         """How much to trust the model, from 0 to 1, by its errors on the validation rows.

@@ -37,8 +37,8 @@ class _Axes(nn.Module):
         self.covariance = nn.Buffer(torch.zeros(count, size, size, dtype=torch.float32))
         self.vectors = nn.Buffer(torch.eye(size, dtype=torch.float32).repeat(count, 1, 1))
 
-    def update(self, gradients: Tensor, momentum: Tensor, phase: Phase) -> None:
-        """A refresh is one step of orthogonal iteration. It turns `momentum` from the old axes to the new."""
+    def update(self, gradients: Tensor, momentum: Tensor, squares: Tensor, phase: Phase) -> None:
+        """A refresh is one step of orthogonal iteration. It turns Adam's two means to the new axes."""
         if phase.observes:
             self.covariance.lerp_((gradients.mT @ gradients).float(), 1 - _COVARIANCE)
         if phase.refreshes:
@@ -47,7 +47,9 @@ class _Axes(nn.Module):
                 # The shift leaves the axes of dead units as they were.
                 iterated = (self.covariance / scale).nan_to_num() @ self.vectors + 1e-6 * self.vectors
                 vectors = torch.linalg.qr(iterated).Q
-                momentum.copy_(momentum @ (self.vectors.mT @ vectors))
+                turn = self.vectors.mT @ vectors
+                momentum.copy_(momentum @ turn)
+                squares.copy_(squares @ turn.square())
                 self.vectors.copy_(vectors)
 
 
@@ -61,14 +63,17 @@ class _Stack(nn.Module):
             _Axes(count, size) if size <= _WIDEST else None for size in (inputs, outputs)
         )
 
-    def turned(self, gradients: tuple[Tensor, ...], momentum: Tensor, phase: Phase) -> Tensor:
+    def turned(
+        self, gradients: tuple[Tensor, ...], momentum: Tensor, squares: Tensor, phase: Phase
+    ) -> Tensor:
         """From all the parameters' gradients, its own in its axes."""
         turned = own = torch.cat([_matrices(gradients[place]) for place in self.places]).float()
+        momentum, squares = momentum.view(self.shape), squares.view(self.shape)
         if self.inputs:
-            self.inputs.update(own, momentum.view(self.shape), phase)
+            self.inputs.update(own, momentum, squares, phase)
             turned = turned @ self.inputs.vectors
         if self.outputs:
-            self.outputs.update(own.mT, momentum.view(self.shape).mT, phase)
+            self.outputs.update(own.mT, momentum.mT, squares.mT, phase)
             turned = self.outputs.vectors.mT @ turned
         return turned.flatten()
 
@@ -116,8 +121,10 @@ class WhitenedAdam(nn.Module):
             gradients = tuple(gradient / ranks.count() for gradient in gradients)
             ranks.add_(gradients)
         with torch.no_grad(), mixed_precision(loss.device):
-            pairs = zip(self._stacks, self.momentum.split(self._parts), strict=False)
-            parts = [stack.turned(gradients, momentum, phase).float() for stack, momentum in pairs]
+            each = zip(
+                self._stacks, *(x.split(self._parts) for x in (self.momentum, self.squares)), strict=False
+            )
+            parts = [stack.turned(gradients, *means, phase).float() for stack, *means in each]
             turned = torch.cat(parts + [gradients[place].flatten().float() for place in self._plain])
             turned /= turned.norm().clamp(min=1)
             self.momentum.lerp_(turned, 1 - _MOMENTUM)
