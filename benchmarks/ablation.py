@@ -21,7 +21,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-margin": {"margin": 1e9},
     "no-disagreement-noise": {"disagreement_noise": 0.0},
     "whole-noise": {"noisy_error": 1e-9},
-    "any-disagreement": {"tolerated_disagreement": 1e9},
+    "even-draws": {"prioritised": 0.0},
     "no-traces": {"trace_steps": 1},
     "no-occupancy-weights": {"largest_ratio": 0.0},
     "one-member": {"members": 1},

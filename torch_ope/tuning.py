@@ -61,8 +61,6 @@ class Tuning:
     # The limits of a row's occupancy ratio. Wider ones follow the policy more closely, on fewer rows.
     least_ratio: float = 0.05
     largest_ratio: float = 50.0
-    # Past this disagreement on logged steps, the model loses weight to the log. Lower helps rough dynamics.
-    tolerated_disagreement: float = 0.03
     # The most weight that imagined rows can hold. The rest keeps the fit to the log.
     largest_share: float = 0.98
 
@@ -73,7 +71,7 @@ class Tuning:
     off_log_error: float = 1.0
     disputed_error: float = 0.15
     # An error that all members share nears this part of the value, and is half that at this disagreement.
-    shared_error: float = 0.09
+    shared_error: float = 0.1
     telling_disagreement: float = 0.008
 
     def for_log(self, rows: int) -> Tuning:
@@ -83,10 +81,11 @@ class Tuning:
         return replace(self, rounds=rounds, model_rounds=model_rounds)
 
     def for_states(self, size: int) -> Tuning:
-        """The same with a smaller transition model below 12 coordinates, and a larger one above."""
+        """The same with a smaller transition model below 12 coordinates, and a larger, slower one above."""
         scale = min((max(size, 8) / 12) ** 0.5, 1.2)
         widths = tuple(8 * max(round(scale * width / 8), 1) for width in self.model_widths)
-        return replace(self, model_widths=widths, model_rounds=max(round(scale * self.model_rounds), 1))
+        rounds, rate = max(round(scale * self.model_rounds), 1), self.model_rate / scale**2
+        return replace(self, model_widths=widths, model_rounds=rounds, model_rate=rate)
 
 
 EFFORTS = {

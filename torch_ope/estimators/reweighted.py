@@ -84,8 +84,7 @@ def _with_imagined(problem: Problem, weighting: Weighting, imagined: Imagined) -
         return replace(weighting, imagined=sums, share=problem.tuning.largest_share)
     q_weights = found.fit.q_weights(gamma=span.matching_gamma)
     # Features that were not fitted to the task err widely on the log's rows, and little on the policy's own.
-    tolerated = problem.tuning.tolerated_disagreement
-    trust = imagined.model_trust(problem.rows, policy, q_weights, tolerated) if problem.rows.trained else 1.0
+    trust = imagined.model_trust(problem.rows, policy, q_weights) if problem.rows.trained else 1.0
     # The model knows no propensities, so it keeps any bias that they correct.
     trust *= problem.rows.log.propensities is None
     share = min(trust + (1 - trust) * imagined.coverage.unseen_steps, problem.tuning.largest_share)

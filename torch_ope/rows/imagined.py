@@ -119,12 +119,11 @@ class Imagined:
         errors = rows.reward + torch.where(rollouts.left, -q / remaining, span.gamma * following - q)
         return (rollouts.weights * errors).sum().item()
 
-    def model_trust(self, rows: FeatureRows, policy: int, q_weights: Tensor, tolerated: float) -> float:
+    def model_trust(self, rows: FeatureRows, policy: int, q_weights: Tensor) -> float:
         """How much to trust the model, from 0 to 1, by its errors on the validation rows.
 
         Trust is 1 − (Σ|y − ŷ| / Σ|y − Q̂(s, a)|)², where y = r + γV̂(s′), and ŷ is y for the model's step.
-        Noise in the task is in both sums, so a model earns little where there is much of it. Errors that the
-        members dispute compound along a rollout, so the odds fall fast past a `tolerated` disagreement.
+        Noise in the task is in both sums, so a model earns little where there is much of it.
         """
         log, basis, device, target = rows.log, rows.basis, rows.device, rows.targets[policy]
         index, space, gamma = (
@@ -155,7 +154,5 @@ class Imagined:
             weights = agreement(choice(observations), actions, rows.actions.variances[policy]).double()
             errors, fitted = (real - imagined).abs(), basis.logged(observations, actions).double() @ q_weights
             ratio = (weights @ errors) / (weights @ (real - fitted).abs())
-            trust = (1 - ratio**2).nan_to_num(0.0).clamp(0, 1)
-            excess = weights @ outcome.disagreement.double() / weights.sum() / tolerated
-            return (trust / (trust + (1 - trust) * excess.clamp(min=1) ** 4)).nan_to_num(0.0).item()
+            return (1 - ratio**2).nan_to_num(0.0).clamp(0, 1).item()
         return 0.0

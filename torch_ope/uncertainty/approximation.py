@@ -78,7 +78,7 @@ def _model_error(statistics: FitStatistics, imagined: Imagined) -> float:
     achieved = min(abs(value - simulator.floor * length), abs(value) if simulator.can_end else math.inf)
     shared = tuning.shared_error * achieved * rough / (1 + rough)
     unseen = length * max(imagined.coverage.unseen_steps - _USUAL_UNSEEN, 0)
-    off_log = tuning.off_log_error * simulator.stake * math.hypot(unseen / 5, imagined.steps_off_the_log / 4)
+    off_log = tuning.off_log_error * simulator.stake * math.hypot(unseen, imagined.steps_off_the_log) / 3
     return statistics.fitted.weighting.share * math.hypot(disputed, shared, off_log)
 
 
