@@ -224,3 +224,10 @@ def test_prioritised_rows_keep_the_mean_of_all_the_rows():
     assert drawn.min() == 100 and drawn.max() == 999
     assert (values[drawn] > 0.99).float().mean().item() == pytest.approx(0.8, abs=0.01)
     assert (weights * values[drawn]).mean().item() == pytest.approx(values[rows].mean().item(), rel=0.01)
+
+
+@pytest.mark.parametrize(("horizon", "steps"), [(9, 9), (14, 12)])
+def test_few_features_keep_time_over_a_horizon_by_the_rollouts(horizon, steps):
+    log = drift_log((-0.6, 1), lambda s: -1.0, cliff=0.575)
+    (result,) = evaluate(log, constant(0.5), horizon=horizon, features="observations", imagine=True)
+    assert result.value == pytest.approx(-steps, abs=0.2)

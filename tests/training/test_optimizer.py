@@ -35,3 +35,18 @@ def test_without_whitening_it_is_adam(monkeypatch):
 def test_whitening_fits_correlated_inputs_sooner():
     ours, theirs = losses()
     assert ours < theirs / 5
+
+
+def test_a_step_stays_small_when_the_axes_turn():
+    # One row's gradient has rank one, so most axes have seen none when the first refreshes turn them.
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.zeros(20, 20))
+    optimizer = WhitenedAdam({weight: 0.01})
+    for count in range(1, 25):
+        before, (left, right) = weight.detach().clone(), torch.randn(2, 20)
+        optimizer.step(
+            1e-6 * (count > 1) * weight.sum() + (count == 1) * left @ weight @ right,
+            optimizer.begin(count, 1.0),
+        )
+        # Adam's own bound on a coordinate's step is about 2.3 times the rate.
+        assert (weight - before).square().mean().sqrt() < 0.023
