@@ -41,12 +41,9 @@ def test_a_step_stays_small_when_the_axes_turn():
     # One row's gradient has rank one, so most axes have seen none when the first refreshes turn them.
     torch.manual_seed(0)
     weight = torch.nn.Parameter(torch.zeros(20, 20))
-    optimizer = WhitenedAdam({weight: 0.01})
-    for count in range(1, 25):
+    adam = WhitenedAdam({weight: 0.01})
+    for count, size in enumerate([0.01, 10, 1, 100, 1], 1):
         before, (left, right) = weight.detach().clone(), torch.randn(2, 20)
-        optimizer.step(
-            1e-6 * (count > 1) * weight.sum() + (count == 1) * left @ weight @ right,
-            optimizer.begin(count, 1.0),
-        )
+        adam.step(size * left @ weight @ right, adam.begin(count, 1.0))
         # Adam's own bound on a coordinate's step is about 2.3 times the rate.
         assert (weight - before).square().mean().sqrt() < 0.023

@@ -111,8 +111,8 @@ class ModelLearner(Learner):
         self.priorities.update(rows, (errors.detach().abs() - slack).relu().mean(-1) + endings)
         each = (_likelihood(errors, log_noise) * (slack == 0)).sum(-1)
         if len(self._censored):
-            *predicted, slack = (x.index_select(-1, self._censored) for x in (errors, log_noise, slack))
-            each = each + (_censored_likelihood(*predicted, slack) * (slack > 0)).sum(-1)
+            own, noise, slack = (x.index_select(-1, self._censored) for x in (errors, log_noise, slack))
+            each = each + (_censored_likelihood(own, noise, slack) * (slack > 0)).sum(-1)
         of_rewards = weights[0] * _likelihood(*self._reward_errors(rows[0]))
         loss = (weights * (each / errors.shape[-1] + endings)).mean() + of_rewards.mean()
         return loss, {"model": loss}
