@@ -189,9 +189,9 @@ class Results:
 
     @property
     def pick(self) -> PolicyResult | None:
-        """The policy that is highest a quarter of the way from its value to its interval's lower end."""
-        valued = [(p.interval[0] + 3 * (p.value or 0.0), -i) for i, p in enumerate(self) if p.interval]
-        return self[-max(valued)[-1]] if valued else None
+        """The highest estimate. One whose interval is the whole range of possible values comes last."""
+        valued = [policy for policy in self.ranked if policy.interval]
+        return min(valued, key=lambda policy: policy.interval == self.log.value_range, default=None)
 
     @property
     def assumption(self) -> str:

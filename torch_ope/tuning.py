@@ -71,7 +71,7 @@ class Tuning:
     off_log_error: float = 1.0
     disputed_error: float = 0.15
     # An error that all members share nears this part of the value, and is half that at this disagreement.
-    shared_error: float = 0.1
+    shared_error: float = 0.09
     telling_disagreement: float = 0.008
 
     def for_log(self, rows: int) -> Tuning:
@@ -84,7 +84,7 @@ class Tuning:
         """The same with a smaller transition model below 12 coordinates, and a larger, slower one above."""
         scale = min((max(size, 8) / 12) ** 0.5, 1.2)
         widths = tuple(8 * max(round(scale * width / 8), 1) for width in self.model_widths)
-        rounds, rate = max(round(scale * self.model_rounds), 1), self.model_rate / scale**2
+        rounds, rate = max(round(scale * self.model_rounds), 1), self.model_rate / max(scale, 1) ** 2
         return replace(self, model_widths=widths, model_rounds=rounds, model_rate=rate)
 
 

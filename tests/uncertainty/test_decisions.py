@@ -64,10 +64,10 @@ def test_a_known_value_is_a_baseline_without_error(results):
     )
 
 
-def test_the_pick_weighs_the_value_against_its_lower_end(results):
-    risky = changed(results, "poor", value=5.0, interval=(0.0, 10.0))
-    assert risky.ranked[0].name == "poor" and risky.pick.name in ("[b]best", "close")
-    assert changed(results, "poor", value=12.0, interval=(0.0, 24.0), trust="weak").pick.name == "poor"
+def test_the_pick_passes_over_an_estimate_that_could_be_anything(results):
+    risky = changed(results, "poor", value=5.0, interval=results.log.value_range)
+    assert risky.ranked[0].name == "poor" and risky.pick.name == results.ranked[0].name
+    assert changed(results, "poor", value=5.0, interval=(1.0, 9.0), trust="weak").pick.name == "poor"
     assert lost(replace(results, policies=results.policies[:1]), "poor").pick is None
 
 

@@ -170,9 +170,10 @@ class TransitionModel(nn.Module):
         self, states: Tensor, actions: Tensor, shocks: Tensor | None = None, disagreement_noise: float = 0.0
     ) -> Outcome:
         """One step from `states` [N, size], with standard normal `shocks` [N, size + 1] or with no noise."""
-        means, *others = self(inputs := self.inputs(states, actions))
-        log_noise, ending_logit, last_reward = (part.mean(0) for part in others)
-        outcomes, excess = self._reached(states, means)
+        members = self(inputs := self.inputs(states, actions))
+        log_noise, chances = members.log_noise.mean(0), members.ending_logit.clamp(min=-80).sigmoid()
+        last_reward = (chances * members.last_reward).sum(0) / chances.sum(0)
+        outcomes, excess = self._reached(states, members.mean)
         outcome = outcomes.mean(0)
         spread = ((outcomes - outcome) / self.outcomes.scale).float().square().mean(0)
         following = states + outcome[:, :-1] + excess.mean(0)
@@ -188,7 +189,7 @@ class TransitionModel(nn.Module):
             low, high = torch.where(self.endings.isinf(), self.state_range, self.walls)
             following = (following + own).clamp(low.minimum(following), high.maximum(following)) + doubted
         following = self._possible(following)
-        live = (1 - ending_logit.sigmoid() * self.other_endings) * ~outside(following, self.endings)
+        live = (1 - chances.mean(0) * self.other_endings) * ~outside(following, self.endings)
         if self.rewards is not None:
             taken = self.outcomes(torch.cat([following - states, outcome[:, -1:]], 1))
             taken[:, -1] = self.reward(inputs, taken[:, :-1])[0]

@@ -180,7 +180,7 @@ def _decision(results: Results, show: Printer) -> Iterable[str]:
     yield f"Its estimate is {show.numbers(pick.value)} ({show.numbers(*pick.interval or ())})."
     others = [policy.name for policy in results.ranked if policy.value is not None and policy is not pick]
     if others:
-        yield f"It is {pick.trust}, and the highest with an allowance for its interval."
+        yield f"It is {pick.trust}, and has the highest informative estimate."
     if pick.trust != "ok":
         yield "This estimate is weak, so read the findings below before acting on it."
     leads = [(other, difference(results, pick.name, other)) for other in others[:1] if results.covariance]

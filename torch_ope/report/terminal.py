@@ -178,7 +178,7 @@ def _print_subgroups(page: Printer, results: Results) -> None:
 
 
 def _pick_line(page: Printer, results: Results, pick: PolicyResult) -> str:
-    line = f"Pick: {pick.name} ({pick.trust}), the highest with an allowance for its interval."
+    line = f"Pick: {pick.name} ({pick.trust}), the highest informative estimate."
     others = [policy.name for policy in results.ranked if policy.value is not None and policy is not pick]
     if others and results.covariance:
         line += f" Against {others[0]}: {page.lead(difference(results, pick.name, others[0]))}."
