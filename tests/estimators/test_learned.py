@@ -169,7 +169,7 @@ def test_shuffled_rows_and_rewards_of_zero():
 
 @pytest.mark.parametrize("width", [0.0, 0.1])
 def test_continuous_actions_beyond_the_logs_are_unsupported(width):
-    log = linear_system_log()
+    log = linear_system_log(episodes=1000)
     inside, outside = evaluate(replace(log, actions=width * log.actions), [constant(0.0), constant(0.5)])
     assert (inside.trust, outside.trust, outside.value) == ("ok", "unsupported", None)
 
