@@ -71,8 +71,10 @@ class Tuning:
     off_log_error: float = 1.0
     disputed_error: float = 0.15
     # An error that all members share nears this part of the value, and is half that at this disagreement.
-    shared_error: float = 0.09
-    telling_disagreement: float = 0.008
+    shared_error: float = 0.115
+    telling_disagreement: float = 0.006
+    # Disagreement under this share of a step's own noise tells of little error too.
+    hidden_by_noise: float = 0.08
 
     def for_log(self, rows: int) -> Tuning:
         """The same with fewer rounds for a small log, which has less to teach."""

@@ -141,7 +141,7 @@ def test_a_shaped_reward_pays_nothing_for_recovering_from_the_models_noise():
             outcome = model.step(state, torch.zeros(500, 1), torch.randn(500, 2))
             state, earned = outcome.states, earned + outcome.reward.mean().item()
     # The rewards telescope, to minus the last state's size.
-    assert earned == pytest.approx(-state.abs().mean().item(), abs=1.0)
+    assert earned == pytest.approx(-state.abs().mean().item(), abs=0.35)
 
 
 def test_rollouts_that_ended_take_no_more_steps_and_change_no_other_policy(monkeypatch):

@@ -190,7 +190,7 @@ def test_a_network_for_other_spaces_is_refused(cartpole_log, checkpoint, tmp_pat
         evaluate(within(2), POLICY, features=tmp_path)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_stored_format_still_opens(version):
     (result,) = evaluate(LOG, POLICY, features=STORED / f"features_{version}.safetensors", gamma=0.9)
     assert result.imagined > 0

@@ -88,6 +88,29 @@ open(os.environ["RANK"] + ".txt", "w").write(str(value))
     assert alone.value == pytest.approx(linear_system_value(0.5, 0.25, 0.9), rel=0.1)
 
 
+def test_two_ranks_resume_to_the_same_file(tmp_path):
+    script = """
+import contextlib, torch_ope
+from unittest.mock import patch
+from helpers import constant, linear_system_log
+from torch_ope.training.optimizer import WhitenedAdam
+begin = WhitenedAdam.begin
+def interrupted(optimizer, count, pace):
+    if count == 30:
+        raise KeyboardInterrupt
+    return begin(optimizer, count, pace)
+job, effort = (linear_system_log(), constant(0.5)), torch_ope.Tuning(rounds=20, model_rounds=40)
+with torch_ope.distributed("cpu"):
+    torch_ope.train(*job, effort=effort, device="cpu", out="whole")
+    with patch.object(WhitenedAdam, "begin", interrupted), contextlib.suppress(KeyboardInterrupt):
+        torch_ope.train(*job, effort=effort, device="cpu", out="broken")
+    torch_ope.train(*job, effort=effort, device="cpu", out="broken")
+"""
+    assert by_hand(script, tmp_path) == [(0, ""), (0, "")]
+    whole, broken = (tmp_path / name / "features.safetensors" for name in ("whole", "broken"))
+    assert whole.read_bytes() == broken.read_bytes()
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -37,11 +37,13 @@ class _Linear(nn.Module):
 class Ensemble(nn.Module):
     """Residual MLPs, whose inputs gate each block, since forces enter dynamics as products with the state.
 
-    LayerNorm bounds each block off the data, where only the linear paths keep growing.
+    LayerNorm bounds each block off the data, where only the linear paths keep growing. One that is `exact`
+    never runs in bfloat16.
     """
 
-    def __init__(self, inputs: int, outputs: int, shape: EnsembleShape) -> None:
+    def __init__(self, inputs: int, outputs: int, shape: EnsembleShape, exact: bool = False) -> None:
         super().__init__()
+        self._exact = exact
         members, widths, residual = self.shape = shape
         self.first = _Linear(members, inputs, widths[0])
         self.blocks = nn.ModuleList(_Linear(members, *sizes) for sizes in pairwise(widths))
@@ -58,10 +60,27 @@ class Ensemble(nn.Module):
                 inputs = silu(layer(inputs))
             return self.head(inputs)
         # Rounding averages out over training's steps, but a prediction keeps its main path exact.
-        with mixed_precision(inputs.device, torch.is_grad_enabled()):
+        with mixed_precision(inputs.device, torch.is_grad_enabled() and not self._exact):
             hidden = self.first(inputs)
-            with mixed_precision(inputs.device):
+            with mixed_precision(inputs.device, not self._exact):
                 for block, gate in zip(self.blocks, self.gates, strict=True):
                     hidden = hidden + gelu(block(layer_norm(hidden, hidden.shape[-1:]))) * gate(inputs)
             output = self.head(hidden)
         return output + self.skip(inputs)
+
+
+class Potential(Ensemble):
+    """A function of the state, at first 0, whose rise is the shaped part of a reward (Ng et al., 1999).
+
+    Its errors cancel along a rollout, where those of a network that reads the whole step would add up.
+    """
+
+    def __init__(self, size: int, shape: EnsembleShape) -> None:
+        # A rise is a small difference, which rounding would swamp.
+        super().__init__(size, 1, shape, exact=True)
+        for weight in self.head.parameters():
+            nn.init.zeros_(weight)
+
+    def rise(self, states: Tensor, following: Tensor) -> Tensor:
+        before, after = self(torch.cat([states, following]))[0, :, 0].chunk(2)
+        return after - before

@@ -32,11 +32,15 @@ def _likelihood(errors: Tensor, log_noise: Tensor) -> Tensor:
 
 
 def _censored_likelihood(errors: Tensor, log_noise: Tensor, slack: Tensor) -> Tensor:
-    """The same for targets that are known only to within `slack`, as in a Tobit model."""
+    """The same for targets that are known only to within `slack`, as in a Tobit model. It is 0 for others."""
     noise = log_noise.exp()
     # In float32, its gradient overflows far out in the tail.
     near, far = (log_ndtr(((end - errors.abs()) / noise).double()) for end in (slack, -slack))
-    return -noise.detach() * (near + (_LEAST_MASS - (far - near).expm1()).log()).float()
+    return -noise.detach() * (near + (_LEAST_MASS - (far - near).expm1()).log()).float() * (slack > 0)
+
+
+def _beyond(errors: Tensor, slack: Tensor) -> Tensor:
+    return errors - errors.clamp(-slack, slack)
 
 
 class ModelLearner(Learner):
@@ -49,12 +53,7 @@ class ModelLearner(Learner):
         self, model: TransitionModel, log: Transitions, tuning: Tuning, device: torch.device
     ) -> None:
         super().__init__()
-        self.network, self.device, self._tuning, self.decay = (
-            model,
-            device,
-            tuning,
-            tuning.model_decay,
-        )
+        self.network, self.device, self._tuning, self.decay = model, device, tuning, tuning.model_decay
         fitting = _RESIDENT_BYTES // (8 * model.states.dim * BLOCK_ROWS)
         rows = rows_of(sampled_blocks(log, min(max(fitting, _FEWEST_BLOCKS), _MOST_BLOCKS)), log)
         states, following = (
@@ -108,19 +107,20 @@ class ModelLearner(Learner):
     def loss(self, inputs: Named) -> tuple[Tensor, Named]:
         rows, weights = inputs["rows"], inputs["weights"]
         (errors, log_noise, endings), slack = self._errors(rows), embedding(rows, self._slack)
-        self.priorities.update(rows, (errors.detach().abs() - slack).relu().mean(-1) + endings)
+        self.priorities.update(rows, _beyond(errors.detach(), slack).abs().mean(-1) + endings)
         each = (_likelihood(errors, log_noise) * (slack == 0)).sum(-1)
         if len(self._censored):
-            own, noise, slack = (x.index_select(-1, self._censored) for x in (errors, log_noise, slack))
-            each = each + (_censored_likelihood(own, noise, slack) * (slack > 0)).sum(-1)
+            censored = [x.index_select(-1, self._censored) for x in (errors, log_noise, slack)]
+            each = each + _censored_likelihood(*censored).sum(-1)
         of_rewards = weights[0] * _likelihood(*self._reward_errors(rows[0]))
         loss = (weights * (each / errors.shape[-1] + endings)).mean() + of_rewards.mean()
         return loss, {"model": loss}
 
     def probe(self) -> tuple[Tensor, dict[str, float]]:
+        # Only the first rank's state is saved, just after this.
+        self.priorities.gather()
         errors, log_noise, endings = self._errors(self._held_out)
-        errors, slack = errors.mean(0), self._slack[self._held_out]
-        errors -= errors.clamp(-slack, slack)
+        errors = _beyond(errors.mean(0), self._slack[self._held_out])
         noise = log_noise.mean(0).exp().nan_to_num(1.0)
         self.network.calibrate_noise(errors.nan_to_num(), noise, self._tuning.noisy_error)
         of_rewards = self._reward_errors(self._held_out)[0]

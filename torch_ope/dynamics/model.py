@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torch_ope.dynamics.ensemble import Ensemble, EnsembleShape
+from torch_ope.dynamics.ensemble import Ensemble, EnsembleShape, Potential
 from torch_ope.dynamics.limits import ending_limits, outside, unlimited, walls
 from torch_ope.encoders import Standardize, action_encoder, is_image
 from torch_ope.observations import Observations
@@ -72,6 +72,7 @@ class TransitionModel(nn.Module):
         self.network = Ensemble(size + self.actions.dim, 2 * (size + 1) + 2, shape)
         small = EnsembleShape(1, (max(shape.widths[0] // 2, 16),) * 3)
         self.rewards = Ensemble(2 * size + self.actions.dim, 2, small) if shape.residual else None
+        self.potential = Potential(size, small) if shape.residual else None
         self.state_range, self.walls, self.endings = (nn.Buffer(unlimited(size)) for _ in range(3))
         self.reward_range = nn.Buffer(torch.zeros(2, dtype=torch.float64))
         self.noise_share = nn.Buffer(torch.ones(size + 1))
@@ -153,8 +154,13 @@ class TransitionModel(nn.Module):
     def reward(self, inputs: Tensor, changes: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log noise [N] of the standardised reward, from the standardised s′ − s."""
         assert self.rewards is not None
+        assert self.potential is not None
         mean, noise = self.rewards(torch.cat([inputs, changes], 1))[0].unbind(1)
-        return mean, _log_noise(noise)
+        states, scale = inputs[:, : self.states.dim], self.states.scale
+        steps = (self.outcomes.mean[:-1] + self.outcomes.scale[:-1] * changes) / scale
+        # In this unit, a typical step can change the potential by about as much as the rewards vary.
+        unit = (scale / self.outcomes.scale[:-1]).mean().float()
+        return mean + unit * self.potential.rise(states, states + steps.float()), _log_noise(noise)
 
     def _possible(self, states: Tensor) -> Tensor:
         return torch.where(self.whole, states.round(), states).clamp(*self.walls)

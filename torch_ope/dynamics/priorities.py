@@ -6,6 +6,7 @@ Contacts, bounces and endings are a few rows of a log, and most of a model's err
 import torch
 from torch import Tensor, nn
 
+from torch_ope import ranks
 from torch_ope.observations import to_device
 
 # Chances are whole multiples of one over this, since a GPU's running sum of floats does not repeat exactly.
@@ -28,6 +29,11 @@ class Priorities(nn.Module):
         points = to_device(torch.randint(2**62, shape).numpy(), ends.device) % ends[-1]
         places = torch.searchsorted(ends, points, right=True)
         return self._rows[places], chances.mean() / chances[places]
+
+    def gather(self) -> None:
+        """Give every rank the errors of the others' rows too."""
+        own = self.errors[self._rows]
+        ranks.add_([self.errors.zero_().index_copy_(0, self._rows, own)])
 
     def update(self, rows: Tensor, errors: Tensor) -> None:
         errors = errors.detach().flatten().float().nan_to_num().clamp(1e-6, 1e6)

@@ -33,7 +33,7 @@ _SHORT = 200
 _LONGEST = 1000
 _FEWEST, _MOST = 16, 4096
 # A rollout ends when its discount, or its chance to have survived, falls below these. Q̂ values the rest.
-_LEAST_DISCOUNT, _LEAST_SURVIVAL = 0.02, 1e-3
+_LEAST_DISCOUNT, _LEAST_SURVIVAL = 0.04, 1e-3
 # The most steps that run with the same shapes, and without waiting for the device.
 _STRETCH = 32
 
@@ -147,15 +147,31 @@ class Simulator:
                     choices.append(torch.full((len(own), *shape), torch.nan, device=self._device))
         return torch.cat(choices)
 
+    def _sampled(
+        self, states: Tensor, choices: Tensor, episodes: Tensor, count: int, stream: int
+    ) -> tuple[Tensor, Outcome]:
+        """Actions and their outcome, with the random numbers of those `episodes`, of `count` in all."""
+        with seeded(self._seed * 1_000_003 + stream, self._device):
+            shocks = torch.randn(count, states.shape[1] + 1, device=self._device)[episodes]
+            coins = torch.rand(count, 1, device=self._device)[episodes]
+        if isinstance(self._space, Discrete):
+            choices = (choices.cumsum(-1)[:, :-1] <= coins).sum(-1)
+        return choices, self.step(states, choices, shocks)
+
+    def randomness(self, target: Target, states: Tensor) -> float:
+        """How much the policy's noise and the task's vary the next state, in the units of `disagreement`."""
+        counts, episodes = {target: len(states)}, torch.arange(len(states), device=self._device)
+        first, second = (
+            self._sampled(states, self._choices(counts, states, n), episodes, len(states), n + 1)[1].states
+            for n in (0, 2)
+        )
+        gaps = (first - second) / self.model.outcomes.scale[:-1]
+        return (gaps.square().mean(1) / 2).sqrt().nan_to_num().mean().item()
+
     def _advance(self, counts: Counts, now: _UnderWay, step: int, count: int) -> tuple[Rollouts, _UnderWay]:
         """One step of those of each policy's first `count` rollouts that are under way."""
-        (states, actions, survival, episodes), span, device = now, self.span, self._device
-        with seeded(self._seed * 1_000_003 + 2 * step + 1, device):
-            shocks = torch.randn(count, states.shape[1] + 1, device=device)[episodes]
-            coins = torch.rand(count, 1, device=device)[episodes]
-        if isinstance(self._space, Discrete):
-            actions = (actions.cumsum(-1)[:, :-1] <= coins).sum(-1)
-        outcome = self.step(states, actions, shocks)
+        (states, choices, survival, episodes), span = now, self.span
+        actions, outcome = self._sampled(states, choices, episodes, count, 2 * step + 1)
 
         left = outside(outcome.states, self._region) & (outcome.live > 0)
         going = ~left & (survival * outcome.live > _LEAST_SURVIVAL)

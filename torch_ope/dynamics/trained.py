@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_ope.dynamics.ensemble import EnsembleShape
 from torch_ope.dynamics.model import TransitionModel
+from torch_ope.modules import seeded
 from torch_ope.spaces import Spaces
 
 
@@ -27,6 +28,13 @@ class TrainedModel:
         model = TransitionModel(spaces, self.shape)
         model.load_state_dict(self.weights)
         return model.to(device).eval()
+
+    @classmethod
+    def of_format_2(cls, spaces: Spaces, shape: EnsembleShape, old: dict[str, Tensor]) -> TrainedModel:
+        """That format has no potential, so it gets a new one, which is 0."""
+        with seeded(0, torch.device("cpu")):
+            new = TransitionModel(spaces, shape).state_dict()
+        return cls(shape, {name: new[name] for name in new if name.startswith("potential.")} | old)
 
     @classmethod
     def of_format_1(cls, spaces: Spaces, widths: tuple[int, ...], old: dict[str, Tensor]) -> TrainedModel:

@@ -71,7 +71,7 @@ def _imagine(
     if simulator is None:
         return {}
     pairs = zip(targets, simulator.rollouts(targets), strict=True)
-    return {target: Imagined.of(simulator, rollouts, neighbours) for target, rollouts in pairs if rollouts}
+    return {target: Imagined.of(simulator, target, own, neighbours) for target, own in pairs if own}
 
 
 def _estimator(options: EvaluateOptions, rows: FeatureRows) -> Estimator:

@@ -23,7 +23,7 @@ from torch_ope.policies.target import Target
 from torch_ope.spaces import Spaces
 from torch_ope.training.loop import under
 
-FORMAT = 2
+FORMAT = 3
 FILE_NAME = "features.safetensors"
 OWN = "own"
 _KEY = "torch_ope_features"
@@ -149,7 +149,8 @@ def _model(path: Path, config: dict[str, Any], spaces: Spaces, weights: dict[str
     _check_size(path, shape, weights)
     if config["format"] == 1:
         return TrainedModel.of_format_1(spaces, shape.widths, weights)
-    model = TrainedModel(shape, weights)
+    is_old = config["format"] == 2
+    model = TrainedModel.of_format_2(spaces, shape, weights) if is_old else TrainedModel(shape, weights)
     with torch.random.fork_rng([]):
         model.network(spaces, torch.device("cpu"))
     return model

@@ -20,6 +20,7 @@ from torch_ope.linear.stepwise import row_products, step_weights
 from torch_ope.linear.traces import agreement
 from torch_ope.modules import seeded
 from torch_ope.observations import flat, to_tensors
+from torch_ope.policies.target import Target
 from torch_ope.rows.feature_rows import FeatureRows
 from torch_ope.rows.neighbours import EARLY_STEPS, QUERIES, Coverage, Neighbours
 from torch_ope.rows.sums import Rows
@@ -27,6 +28,8 @@ from torch_ope.rows.sums import Rows
 # This many rollouts are checked step by step, for as long as half of the discounted weight is still to come.
 _CHECKED_ROLLOUTS = 32
 _VALUED_ROWS = 1024
+# The trust in a model that predicts a step's value just as well as Q̂ does.
+_BLIND_TRUST = 0.3
 
 
 def _typical(weights: Tensor, count: int) -> Tensor:
@@ -48,14 +51,18 @@ class ImaginedSums(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Imagined:
-    """One policy's `rollouts` in the `simulator`, and how well the log covers them. No features enter."""
+    """One policy's `rollouts` in the `simulator`, and how well the log covers them. No features enter.
+
+    `randomness` is the simulator's, at their typical states.
+    """
 
     simulator: Simulator
     rollouts: Rollouts
     coverage: Coverage
+    randomness: float
 
     @classmethod
-    def of(cls, simulator: Simulator, rollouts: Rollouts, neighbours: Neighbours) -> Imagined:
+    def of(cls, simulator: Simulator, target: Target, rollouts: Rollouts, neighbours: Neighbours) -> Imagined:
         observed, weights, gamma = simulator.model.observations, rollouts.weights, simulator.span.gamma
         typical = _typical(weights, QUERIES)
         early = (rollouts.steps < EARLY_STEPS) & (gamma**rollouts.steps >= 0.5) & ~rollouts.left
@@ -68,7 +75,7 @@ class Imagined:
             rollouts.episodes[early],
             reached[early].float(),
         )
-        return cls(simulator, rollouts, coverage)
+        return cls(simulator, rollouts, coverage, simulator.randomness(target, rollouts.states[typical]))
 
     @property
     def steps_off_the_log(self) -> float:
@@ -122,8 +129,8 @@ class Imagined:
     def model_trust(self, rows: FeatureRows, policy: int, q_weights: Tensor) -> float:
         """How much to trust the model, from 0 to 1, by its errors on the validation rows.
 
-        Trust is 1 − (Σ|y − ŷ| / Σ|y − Q̂(s, a)|)², where y = r + γV̂(s′), and ŷ is y for the model's step.
-        Noise in the task is in both sums, so a model earns little where there is much of it.
+        It falls with Σ|y − ŷ| / Σ|y − Q̂(s, a)|, where y = r + γV̂(s′), and ŷ is y for the model's step.
+        Where the task's noise fills both sums, that is near 1 and cannot tell how good the model is.
         """
         log, basis, device, target = rows.log, rows.basis, rows.device, rows.targets[policy]
         index, space, gamma = (
@@ -154,5 +161,5 @@ class Imagined:
             weights = agreement(choice(observations), actions, rows.actions.variances[policy]).double()
             errors, fitted = (real - imagined).abs(), basis.logged(observations, actions).double() @ q_weights
             ratio = (weights @ errors) / (weights @ (real - fitted).abs())
-            return (1 - ratio**2).nan_to_num(0.0).clamp(0, 1).item()
+            return (1 - (1 - _BLIND_TRUST) * ratio**2).nan_to_num(0.0).clamp(0, 1).item()
         return 0.0

@@ -38,12 +38,13 @@ class Coverage(NamedTuple):
     """The shares of a policy's steps that are unlike the log, and of its episodes that soon go far from it.
 
     All that follows a stray step is a guess, even where it is guessed to lie in the log. `missing` says in
-    words which rows the log lacks.
+    words which rows the log lacks. `sparse_steps` are further from the log than half of its own rows are.
     """
 
     unseen_steps: float = 0.0
     stray_episodes: float = 0.0
     missing: str = ""
+    sparse_steps: float = 0.0
 
 
 class Neighbours:
@@ -115,11 +116,14 @@ class Neighbours:
         reference = np.searchsorted(self.rows, self._reference)
         return np.searchsorted(self.rows, self.validation), reference[self._of_validation[1].cpu().numpy()]
 
+    def _usual(self, share: float) -> Tensor:
+        """The distance from the reference that this `share` of the validation rows keep to."""
+        # Where states repeat exactly, it is 0 up to rounding.
+        return self._of_validation[0].quantile(share).clamp(min=0.05)
+
     def remoteness(self, observations: Observations, actions: Tensor) -> Tensor:
         """Each pair's distance from the reference, over that which 99% of the validation rows keep to."""
-        # Where states repeat exactly, the usual distance is 0 up to rounding.
-        usual = self._of_validation[0].quantile(_USUAL).clamp(min=0.05)
-        return self._nearest(self._coordinates(observations), actions)[0] / usual
+        return self._nearest(self._coordinates(observations), actions)[0] / self._usual(_USUAL)
 
     def coverage(self, typical: Pairs, early: Pairs, episodes: Tensor, reached: Tensor) -> Coverage:
         """From a policy's `typical` steps, and the `early` ones of `episodes` that are numbered from 0.
@@ -129,9 +133,11 @@ class Neighbours:
         usual, first = self.remoteness(*typical), self.remoteness(*early) if len(episodes) else reached
         worst = reached.new_zeros(int(episodes.max()) + 1 if len(episodes) else 1)
         stray = worst.scatter_reduce_(0, episodes, (first > ASTRAY) * reached, "amax").mean().item()
-        unseen = (usual > 1).float().mean().item()
+        unseen, sparse = (
+            (usual > x).float().mean().item() for x in (1, self._usual(0.5) / self._usual(_USUAL))
+        )
         pairs, remoteness = (early, first) if stray > unseen else (typical, usual)
-        return Coverage(unseen, stray, self._missing(pairs, remoteness))
+        return Coverage(unseen, stray, self._missing(pairs, remoteness), sparse)
 
     def _missing(self, pairs: Pairs, remoteness: Tensor) -> str:
         """Names the two coordinates in which a typical one of the remote pairs is furthest from the log."""

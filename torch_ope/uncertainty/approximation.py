@@ -20,8 +20,6 @@ _CHANCE = 3.0
 # One-step errors average out over episodes, but no further than over this many.
 _MOST_EPISODES = 400
 _USUAL_UNSEEN = 0.05
-# A fit to the log alone loses this much of its say where the model has all the weight.
-_BESIDE_MODEL = 0.8
 # An imputed action's value may be off by this share of a typical TD error.
 _IMPUTED_ERROR = 0.1
 # A Bellman error below this share of Q̂ may come from float32 alone.
@@ -58,10 +56,7 @@ def approximation_error(statistics: FitStatistics, gaps: dict[str, float], sampl
     ) ** 2
     # A fit to one kind of rows counts as far as the estimate uses them, and the log's only where it has any.
     share = statistics.fitted.weighting.share
-    telling = {
-        "log alone": (1 - _BESIDE_MODEL * share) * (1 - coverage.unseen_steps),
-        "model alone": math.sqrt(share),
-    }
+    telling = {"log alone": (1 - share) * (1 - coverage.unseen_steps), "model alone": math.sqrt(share)}
     gaps = {name: gap * telling.get(name, 1.0) for name, gap in gaps.items()}
     shared = _sensitivity(statistics, gaps, 0.0 if inexact else sampling.variance)
     incompleteness = bellman and bellman / math.sqrt(bellman**2 + q_variance)
@@ -72,14 +67,24 @@ def _model_error(statistics: FitStatistics, imagined: Imagined) -> float:
     """From what the members disagree on, what they may all get wrong, and steps that are off the log."""
     problem, tuning, simulator = statistics.problem, statistics.problem.tuning, imagined.simulator
     disputed = tuning.disputed_error * imagined.value_disagreement(problem.rows.basis, statistics.q_weights)
-    length, rough = problem.quantity.span.length, (imagined.disagreement / tuning.telling_disagreement) ** 4
-    # A model errs by a part of what a policy achieves: its value's distance from that of a failure.
-    value = problem.quantity.clip(statistics.fitted.found.value)
-    achieved = min(abs(value - simulator.floor * length), abs(value) if simulator.can_end else math.inf)
-    shared = tuning.shared_error * achieved * rough / (1 + rough)
+    length, shared = problem.quantity.span.length, _shared_error(statistics, imagined)
     unseen = length * max(imagined.coverage.unseen_steps - _USUAL_UNSEEN, 0)
     off_log = tuning.off_log_error * simulator.stake * math.hypot(unseen, imagined.steps_off_the_log) / 3
     return statistics.fitted.weighting.share * math.hypot(disputed, shared, off_log)
+
+
+def _shared_error(statistics: FitStatistics, imagined: Imagined) -> float:
+    """A model errs by a part of what a policy achieves: its value's distance from that of a failure.
+
+    It does so less where the log is dense, and hardly at all where its errors are lost in a step's noise.
+    """
+    quantity, tuning, simulator = statistics.problem.quantity, statistics.problem.tuning, imagined.simulator
+    value = quantity.clip(statistics.fitted.found.value)
+    failures = [simulator.floor * quantity.span.length] + [0.0] * simulator.can_end
+    achieved = min(abs(value - failure) for failure in failures)
+    telling = math.hypot(tuning.telling_disagreement, tuning.hidden_by_noise * imagined.randomness)
+    rough = (imagined.disagreement / telling) ** 4
+    return tuning.shared_error * achieved * math.sqrt(imagined.coverage.sparse_steps) * rough / (1 + rough)
 
 
 def _feature_error(statistics: FitStatistics, bellman: float, coverage: Coverage) -> float:
