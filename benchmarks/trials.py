@@ -19,7 +19,7 @@ from torch_ope.tuning import EFFORTS, Tuning
 _TRAINING = (
     *("widths", "rounds", "rounds_beside_model", "rate", "training_gamma", "whiten", "reach", "least_weight"),
     *("members", "model_widths", "model_rounds", "model_rate", "settled_error", "model_decay", "noisy_error"),
-    *("prioritised", "width_beside_model"),
+    *("prioritised", "reward_rounds", "width_beside_model"),
 )
 
 

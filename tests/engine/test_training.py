@@ -98,7 +98,11 @@ def test_another_job_does_not_resume_from_it(change, steps, tmp_path):
 def test_tensorboard_has_falling_losses_and_running_estimates(tmp_path):
     train(LOG, POLICY, gamma=0.9, out=tmp_path)
     found = curves(tmp_path)
-    assert set(found) == {"loss/td", "loss/model", "held_out/model", "estimate/half"}
+    assert set(found) == {
+        "loss/td",
+        "estimate/half",
+        *(f"{a}/{b}" for a in ("loss", "held_out") for b in ("model", "rewards")),
+    }
     assert found["loss/model"][-1][1] < found["loss/model"][0][1]
     assert found["estimate/half"][-1][1] == pytest.approx(linear_system_value(0.5, 0.25, 0.9), rel=0.15)
 

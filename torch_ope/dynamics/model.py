@@ -147,7 +147,8 @@ class TransitionModel(nn.Module):
     def forward(self, inputs: Tensor) -> Prediction:
         """Each member's, with a leading axis of members."""
         at_once = _ROWS_AT_ONCE if inputs.is_cpu else inputs.shape[-2]
-        output = torch.cat([self.network(part) for part in inputs.split(at_once, -2)], 1)
+        parts = [self.network(part) for part in inputs.split(at_once, -2)]
+        output = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         mean, noise = output[..., :-2].chunk(2, -1)
         return Prediction(mean, _log_noise(noise), output[..., -2], output[..., -1])
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch_ope import __version__, ranks
 from torch_ope.data.transitions import Transitions
 from torch_ope.dynamics.ensemble import EnsembleShape
-from torch_ope.dynamics.learner import ModelLearner
+from torch_ope.dynamics.examples import Examples
+from torch_ope.dynamics.learner import ModelLearner, RewardLearner
 from torch_ope.dynamics.model import TransitionModel, can_model
 from torch_ope.dynamics.trained import TrainedModel
 from torch_ope.errors import InputError
@@ -117,10 +118,13 @@ class Trainer(NamedTuple):
         tuning = self.options.tuning.for_log(len(log)).for_states(size)
         shape = EnsembleShape(tuning.members, tuning.model_widths)
         with seeded(self.options.seed, self.device), torch.no_grad():
-            learner = ModelLearner(
-                TransitionModel(self.spaces, shape).to(self.device), log, tuning, self.device
-            )
-        steps = self._run("model", learner, tuning.model_rounds, last, self.options.seed)
+            model = TransitionModel(self.spaces, shape).to(self.device)
+            examples = Examples(model, log, self.device)
+        learner, rewards = ModelLearner(model, examples, tuning), RewardLearner(model, examples, tuning)
+        steps = self._run(learner.name, learner, tuning.model_rounds, last, self.options.seed)
+        share = np.interp(model.noise_share.mean().item(), (0, 1), tuning.reward_rounds)
+        rounds = math.ceil(share * tuning.model_rounds)
+        self._run(rewards.name, rewards, rounds, last, self.options.seed, examples.outcomes)
         return TrainedModel(shape, _weights(learner), steps)
 
     def _run(

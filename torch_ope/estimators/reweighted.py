@@ -66,12 +66,9 @@ def _on_time(problem: Problem, weighting: Weighting, imagined: Imagined, rows: R
     if (found := _first_fit(problem, replace(weighting, share=problem.tuning.largest_share))) is None:
         return sums
     visits = found.fit.occupancy(problem.nu0[weighting.policy], horizon=span.steps, gamma=span.gamma)
-    offset = imagined.shortfall(rows, found.fit, span) / visits[: problem.rows.basis.indicators].sum().clamp(
-        min=1
-    )
-    return sums._replace(
-        moments=replace(sums.moments, reward=sums.moments.reward + offset * sums.moments.features)
-    )
+    steps = visits[: problem.rows.basis.indicators].sum().clamp(min=1)
+    reward = sums.moments.reward + imagined.shortfall(rows, found.fit, span) / steps * sums.moments.features
+    return sums._replace(moments=replace(sums.moments, reward=reward))
 
 
 def _with_imagined(problem: Problem, weighting: Weighting, imagined: Imagined) -> Weighting:
