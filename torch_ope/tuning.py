@@ -29,7 +29,7 @@ class Tuning:
     model_widths: tuple[int, ...] = (96, 96, 96, 96)
     model_rounds: int = 340
     # The share of them for the reward of an exact model, and of a noisy one, whose noise it must not pay for.
-    reward_rounds: tuple[float, float] = (0.15, 1.0)
+    reward_rounds: tuple[float, float] = (0.25, 1.0)
     model_rate: float = 7e-3
     # Training winds down once the standardised held-out error is below this. Higher saves time on easy tasks.
     settled_error: float = 0.01

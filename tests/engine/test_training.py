@@ -230,7 +230,7 @@ def edited(weights=lambda found: found, **changes):
         (lambda: b"", "cannot be read"),
         (lambda: edited()[:-50], "cannot be read"),
         (lambda: safetensors.torch.save({"weight": torch.ones(3)}), "not a feature network"),
-        (lambda: edited(format=3), "newer than this release"),
+        (lambda: edited(format=4), "newer than this release"),
         (lambda: edited(widths=[10**6] * 3), "do not fit"),
         (lambda: edited(widths=[8, 8]), "do not fit"),
         (lambda: edited(lambda found: {name: w * torch.nan for name, w in found.items()}), "NaN"),

@@ -106,13 +106,15 @@ def test_an_agents_own_buffer_is_read_in_its_units_however_gently_it_acts():
     assert len(callback.results) == 2 and callback.results[1].interval == wanted[0].interval
 
 
-def test_on_a_grown_log_both_networks_continue_from_the_last(monkeypatch, brief_training):
+def test_on_a_grown_log_all_networks_continue_from_the_last(monkeypatch, brief_training):
     runs, run_loop = [], training.run_loop
 
     def noted(learner, rounds, *more):
-        before = parameters_to_vector(learner.network.parameters())
+        before = parameters_to_vector(
+            trained := list(learner.rates())[: len([*learner.network.parameters()])]
+        )
         steps = run_loop(learner, rounds, *more)
-        runs.append((rounds, before, parameters_to_vector(learner.network.parameters())))
+        runs.append((rounds, before, parameters_to_vector(trained)))
         return steps
 
     monkeypatch.setattr(training, "run_loop", noted)
@@ -122,6 +124,6 @@ def test_on_a_grown_log_both_networks_continue_from_the_last(monkeypatch, brief_
     monitor.evaluate(constant(0.5), 1)
     logs.append(whole.only(slice(4000, None), ""))
     found = monitor.evaluate(constant(-0.5), 2)
-    for (rounds, _, ended), (fewer, began, _) in zip(runs[:2], runs[2:], strict=True):
+    for (rounds, _, ended), (fewer, began, _) in zip(runs[:3], runs[3:], strict=True):
         assert torch.equal(began, ended) and fewer < rounds / 2
-    assert len(runs) == 4 and found.value == pytest.approx(linear_system_value(-0.5, 0.25, 0.9), rel=0.15)
+    assert len(runs) == 6 and found.value == pytest.approx(linear_system_value(-0.5, 0.25, 0.9), rel=0.15)

@@ -132,4 +132,4 @@ def test_a_recorded_training_step_gives_the_same_network(monkeypatch):
     monkeypatch.setattr(loop, "can_record", lambda device: True)
     monkeypatch.setattr(stepping, "recorded", traced)
     torch.testing.assert_close(torch_ope.train(log, policy).weights, expected, rtol=0, atol=0)
-    assert len(graphs) == 4
+    assert len(graphs) == 6

@@ -170,10 +170,10 @@ def test_a_few_early_steps_off_the_log_are_not_lost_among_the_rest(options, dela
 def test_an_action_that_the_log_avoids_in_a_few_states_makes_a_policy_weak(imagine):
     rng = np.random.default_rng(0)
     s, none = rng.uniform(-1, 1, (20_000, 1)), np.zeros(20_000)
-    a = ((rng.random(len(s)) < 0.5) & (s[:, 0] < 0.8)).astype(int)
+    a = ((rng.random(len(s)) < 0.5) & (s[:, 0] < 0.85)).astype(int)
     log = Transitions(s, a, a + s[:, 0], np.roll(s, 1), none, none, start_observations=0 * s[:1])
     careful, blind = evaluate(
-        log, [lambda s: (s[:, 0] < 0.8).long(), lambda s: (s[:, 0] < 2).long()], imagine=imagine
+        log, [lambda s: (s[:, 0] < 0.85).long(), lambda s: (s[:, 0] < 2).long()], imagine=imagine
     )
     assert (careful.trust, blind.trust) == ("ok", "weak") and "would soon take a step" in blind.reasons[0]
 

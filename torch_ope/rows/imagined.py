@@ -28,8 +28,6 @@ from torch_ope.rows.sums import Rows
 # This many rollouts are checked step by step, for as long as half of the discounted weight is still to come.
 _CHECKED_ROLLOUTS = 32
 _VALUED_ROWS = 1024
-# The trust in a model that predicts a step's value just as well as Q̂ does.
-_BLIND_TRUST = 0.3
 
 
 def _typical(weights: Tensor, count: int) -> Tensor:
@@ -129,8 +127,8 @@ class Imagined:
     def model_trust(self, rows: FeatureRows, policy: int, q_weights: Tensor) -> float:
         """How much to trust the model, from 0 to 1, by its errors on the validation rows.
 
-        It falls with Σ|y − ŷ| / Σ|y − Q̂(s, a)|, where y = r + γV̂(s′), and ŷ is y for the model's step.
-        Where the task's noise fills both sums, that is near 1 and cannot tell how good the model is.
+        Trust is 1 − (Σ|y − ŷ| / Σ|y − Q̂(s, a)|)², where y = r + γV̂(s′), and ŷ is y for the model's step.
+        Noise in the task is in both sums, so a model earns little where there is much of it.
         """
         log, basis, device, target = rows.log, rows.basis, rows.device, rows.targets[policy]
         index, space, gamma = (
@@ -161,5 +159,5 @@ class Imagined:
             weights = agreement(choice(observations), actions, rows.actions.variances[policy]).double()
             errors, fitted = (real - imagined).abs(), basis.logged(observations, actions).double() @ q_weights
             ratio = (weights @ errors) / (weights @ (real - fitted).abs())
-            return (1 - (1 - _BLIND_TRUST) * ratio**2).nan_to_num(0.0).clamp(0, 1).item()
+            return (1 - ratio**2).nan_to_num(0.0).clamp(0, 1).item()
         return 0.0
