@@ -110,9 +110,8 @@ def test_on_a_grown_log_all_networks_continue_from_the_last(monkeypatch, brief_t
     runs, run_loop = [], training.run_loop
 
     def noted(learner, rounds, *more):
-        before = parameters_to_vector(
-            trained := list(learner.rates())[: len([*learner.network.parameters()])]
-        )
+        trained = [weight for weight in learner.network.parameters() if weight in learner.rates()]
+        before = parameters_to_vector(trained)
         steps = run_loop(learner, rounds, *more)
         runs.append((rounds, before, parameters_to_vector(trained)))
         return steps
