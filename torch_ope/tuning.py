@@ -71,12 +71,12 @@ class Tuning:
     fixed_sensitivity: float = 3.0
     one_step_error: float = 0.5
     off_log_error: float = 1.0
-    disputed_error: float = 0.15
+    disputed_error: float = 0.2
     # An error that all members share nears this part of the value, and is half that at this disagreement.
-    shared_error: float = 0.115
-    telling_disagreement: float = 0.006
+    shared_error: float = 0.13
+    telling_disagreement: float = 0.005
     # Disagreement under this share of a step's own noise tells of little error too.
-    hidden_by_noise: float = 0.08
+    hidden_by_noise: float = 0.1
 
     def for_log(self, rows: int) -> Tuning:
         """The same with fewer rounds for a small log, which has less to teach."""
