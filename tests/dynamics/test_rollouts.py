@@ -164,6 +164,23 @@ def test_a_shaped_reward_adds_up_to_nothing_around_a_loop_of_longer_steps_than_t
     assert rewards.view(2, -1).sum(0).abs().mean() < 0.1 * rewards.abs().mean()
 
 
+@pytest.mark.parametrize("column", ["clock", "goal"])
+def test_a_column_that_hardly_changes_leaves_the_rewards_right(column):
+    log = linear_system_log()
+    step, goal = np.arange(len(log)) % 20, np.random.default_rng(0).normal(0, 1e6, 400)[log.episodes]
+    now, following = (step / 21, (step + 1) / 21) if column == "clock" else (goal, goal)
+    log = replace(
+        log,
+        observations=np.column_stack([log.observations, now]).astype("f4"),
+        next_observations=np.column_stack([log.next_observations, following]).astype("f4"),
+    )
+    trained = train(log, constant(0.0))
+    model = trained.model.network(trained.architecture.spaces, torch.device("cpu"))
+    with torch.no_grad():
+        outcome = model.step(torch.tensor(log.observations).double(), torch.tensor(log.actions))
+    assert np.abs(outcome.reward.numpy() - log.rewards).mean() < 0.1 * log.rewards.std()
+
+
 def test_rollouts_that_ended_take_no_more_steps_and_change_no_other_policy(monkeypatch):
     log, falling, staying = drift_log((-0.6, 1), lambda s: 1.0, cliff=0.55), constant(1.0), constant(0.0)
     features, stepped, step = train(log, [falling, staying]), [], Simulator.step

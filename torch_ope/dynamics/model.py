@@ -21,6 +21,8 @@ _REWARD_MARGIN = 0.2
 _ROUNDING = 1e-9
 # No prediction goes this many standard deviations past a wall, so it stands for infinity.
 _PAST_A_WALL = 100.0
+# A clock or a goal, whose steps do not vary, would make the potential's unit boundless.
+_LARGEST_UNIT = 40.0
 # More would overflow a CPU's cache.
 _ROWS_AT_ONCE = 768
 
@@ -160,7 +162,7 @@ class TransitionModel(nn.Module):
         states, scale = inputs[:, : self.states.dim], self.states.scale
         steps = (self.outcomes.mean[:-1] + self.outcomes.scale[:-1] * changes) / scale
         # In this unit, a typical step can change the potential by about as much as the rewards vary.
-        unit = (scale / self.outcomes.scale[:-1]).mean().float()
+        unit = (scale / self.outcomes.scale[:-1]).mean().clamp(1, _LARGEST_UNIT).float()
         return mean + unit * self.potential.rise(states, states + steps.float()), _log_noise(noise)
 
     def _possible(self, states: Tensor) -> Tensor:
