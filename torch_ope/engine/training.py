@@ -122,7 +122,7 @@ class Trainer(NamedTuple):
             examples = Examples(model, log, self.device)
         learner, rewards = ModelLearner(model, examples, tuning), RewardLearner(model, examples, tuning)
         steps = self._run(learner.name, learner, tuning.model_rounds, last, self.options.seed)
-        share = np.interp(model.noise_share.mean().item(), (0, 1), tuning.reward_rounds)
+        share = np.interp(TrainedModel(shape, model.state_dict()).noisiness, (0, 1), tuning.reward_rounds)
         rounds = math.ceil(share * tuning.model_rounds)
         self._run(rewards.name, rewards, rounds, last, self.options.seed, examples.outcomes)
         return TrainedModel(shape, _weights(learner), steps)
