@@ -141,7 +141,8 @@ def test_a_shaped_reward_pays_nothing_for_recovering_from_the_models_noise():
     with torch.no_grad():
         for _ in range(100):
             outcome = model.step(state, torch.zeros(500, 1), torch.randn(500, 2))
-            state, earned = outcome.states, earned + outcome.reward.mean().item()
+            earned += model.earned(state, torch.zeros(500, 1), outcome.states).mean().item()
+            state = outcome.states
     # The rewards telescope, to minus the last state's size.
     assert earned == pytest.approx(-state.abs().mean().item(), abs=1.0)
 
@@ -177,8 +178,9 @@ def test_a_column_that_hardly_changes_leaves_the_rewards_right(column):
     trained = train(log, constant(0.0))
     model = trained.model.network(trained.architecture.spaces, torch.device("cpu"))
     with torch.no_grad():
-        outcome = model.step(torch.tensor(log.observations).double(), torch.tensor(log.actions))
-    assert np.abs(outcome.reward.numpy() - log.rewards).mean() < 0.1 * log.rewards.std()
+        states, actions = torch.tensor(log.observations).double(), torch.tensor(log.actions)
+        rewards = model.earned(states, actions, model.step(states, actions).states)
+    assert np.abs(rewards.numpy() - log.rewards).mean() < 0.1 * log.rewards.std()
 
 
 def test_rollouts_that_ended_take_no_more_steps_and_change_no_other_policy(monkeypatch):

@@ -41,20 +41,15 @@ class Prediction(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The next state, the probability that the episode goes on, and the reward if it does and if it ends.
+    """The next state, the probability that the episode goes on, and the reward if it ends.
 
     `disagreement` is the members' standard deviation, over that of the log's outcomes.
     """
 
     states: Tensor
     live: Tensor
-    reward: Tensor
     last_reward: Tensor
     disagreement: Tensor
-
-    @property
-    def mean_reward(self) -> Tensor:
-        return self.last_reward.lerp(self.reward, self.live.double())
 
 
 class TransitionModel(nn.Module):
@@ -151,8 +146,8 @@ class TransitionModel(nn.Module):
         at_once = _ROWS_AT_ONCE if inputs.is_cpu else inputs.shape[-2]
         parts = [self.network(part) for part in inputs.split(at_once, -2)]
         output = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-        mean, noise = output[..., :-2].chunk(2, -1)
-        return Prediction(mean, _log_noise(noise), output[..., -2], output[..., -1])
+        mean, noise, logit, last = output.split([self.outcomes.dim, self.outcomes.dim, 1, 1], -1)
+        return Prediction(mean, _log_noise(noise), logit.squeeze(-1), last.squeeze(-1))
 
     def reward(self, inputs: Tensor, changes: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log noise [N] of the standardised reward, from the standardised s′ − s."""
@@ -169,23 +164,23 @@ class TransitionModel(nn.Module):
         return torch.where(self.whole, states.round(), states).clamp(*self.walls)
 
     def _reached(self, states: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
-        """Each member's (s′ − s, r) once s′ is rounded and clipped, and how much that took from s′."""
-        uncensored = states + self.outcomes.restore(means)[..., :-1]
+        """Each member's standardised (s′ − s, r) once s′ is rounded and clipped, and what s′ lost."""
+        shift, scale = self.outcomes.mean[:-1], self.outcomes.scale[:-1]
+        uncensored = torch.addcmul(states + shift, scale, means[..., :-1])
         excess = uncensored - self._possible(uncensored)
-        means = means - pad(excess / self.outcomes.scale[:-1], (0, 1)).float()
-        return self.outcomes.restore(means @ self.projection), excess
+        return (means - pad((excess / scale).float(), (0, 1))) @ self.projection, excess
 
     def step(
         self, states: Tensor, actions: Tensor, shocks: Tensor | None = None, disagreement_noise: float = 0.0
     ) -> Outcome:
         """One step from `states` [N, size], with standard normal `shocks` [N, size + 1] or with no noise."""
-        members = self(inputs := self.inputs(states, actions))
+        members = self(self.inputs(states, actions))
         log_noise, chances = members.log_noise.mean(0), members.ending_logit.clamp(min=-80).sigmoid()
         last_reward = (chances * members.last_reward).sum(0) / chances.sum(0)
         outcomes, excess = self._reached(states, members.mean)
         outcome = outcomes.mean(0)
-        spread = ((outcomes - outcome) / self.outcomes.scale).float().square().mean(0)
-        following = states + outcome[:, :-1] + excess.mean(0)
+        spread = (outcomes - outcome).square().mean(0)
+        following = states + self.outcomes.restore(outcome)[:, :-1] + excess.mean(0)
         if shocks is not None:
             noise = torch.where(pad(self.whole, (0, 1)), log_noise, log_noise.clamp(max=1)).exp()
             mixed = shocks @ self.noise_mixing
@@ -199,20 +194,27 @@ class TransitionModel(nn.Module):
             following = (following + own).clamp(low.minimum(following), high.maximum(following)) + doubted
         following = self._possible(following)
         live = (1 - chances.mean(0) * self.other_endings) * ~outside(following, self.endings)
-        if self.rewards is not None:
-            taken = self.outcomes(torch.cat([following - states, outcome[:, -1:]], 1))
-            taken[:, -1] = self.reward(inputs, taken[:, :-1])[0]
-            outcome = self.outcomes.restore(taken)
+        last_reward = (self.reward_unit * last_reward.double()).clamp(*self.reward_range)
+        return Outcome(following, live, last_reward, spread.mean(1).sqrt())
+
+    def earned(self, states: Tensor, actions: Tensor, following: Tensor) -> Tensor:
+        """The rewards of steps that end no episode."""
+        inputs, changes = self.inputs(states, actions), self.outcomes(pad(following - states, (0, 1)))[:, :-1]
+        if self.rewards is None:
+            found = self._reached(states, self(inputs).mean)[0].mean(0)[:, -1]
+        else:
+            size = 2 * _ROWS_AT_ONCE if inputs.is_cpu else len(inputs)
+            parts = zip(inputs.split(size), changes.split(size), strict=True)
+            found = torch.cat([self.reward(*part)[0] for part in parts])
         low, high = self.reward_range
         margin = _REWARD_MARGIN * (high - low)
-        reward = outcome[:, -1].clamp(low - margin, high + margin)
-        last_reward = (self.reward_unit * last_reward.double()).clamp(low, high)
-        return Outcome(following, live, reward, last_reward, spread.mean(1).sqrt())
+        rewards = self.outcomes.mean[-1] + self.outcomes.scale[-1] * found.double()
+        return rewards.clamp(low - margin, high + margin)
 
     def deviations(self, states: Tensor, actions: Tensor) -> Tensor:
         """How far each member's next state and reward are from their mean, [members, N, size + 1]."""
         outcomes, _ = self._reached(states, self(self.inputs(states, actions)).mean)
-        return outcomes - outcomes.mean(0)
+        return (outcomes - outcomes.mean(0)) * self.outcomes.scale
 
     def observations(self, states: Tensor) -> Observations:
         """Undo `flat`."""

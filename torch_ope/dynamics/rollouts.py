@@ -22,7 +22,7 @@ from torch_ope.errors import InputError
 from torch_ope.linear.horizon import Horizon
 from torch_ope.linear.traces import accumulate_
 from torch_ope.modules import seeded
-from torch_ope.observations import flat, to_tensors
+from torch_ope.observations import flat, to_device, to_tensors
 from torch_ope.policies.memory import Carrier
 from torch_ope.policies.target import Target
 from torch_ope.spaces import Space
@@ -68,6 +68,9 @@ class _UnderWay(NamedTuple):
     episodes: Tensor
 
 
+_Step = tuple[Tensor, ...]
+"""Rollouts' chances to take a step, their states, actions and next choices, who left, and the `Outcome`."""
+
 Counts = dict[Target, int]
 """How many of a batch of rollouts are each policy's, in order."""
 
@@ -101,7 +104,8 @@ class Simulator:
     ) -> None:
         self.model, self._log, self._space, self.span, self._rule = model, log, space, span, rule
         self._carrier, self._tuning, self._seed, self._device = carrier, tuning, seed, model.walls.device
-        can_end, mean = bool(rule or log.terminated.any()), float(log.rewards.mean())
+        self._saw_endings = bool(log.terminated.any())
+        can_end, mean = bool(rule or self._saw_endings), float(log.rewards.mean())
         self.can_end, self.floor = can_end, floor_reward(log, span, can_end, tuning.floor_quantile)
         # What a step stands to lose where the model is wrong. An ending, which pays 0, may be a gain.
         self.stake = max(
@@ -120,11 +124,13 @@ class Simulator:
         if self._rule is None:
             return outcome
         live = ~self._rule(self.model.observations(outcome.states))
-        if self._rule.complete:
-            # With no logged ending, the model knows of no special reward for one.
-            last_reward = outcome.last_reward if self._log.terminated.any() else outcome.reward
-            return outcome._replace(live=live.float(), last_reward=last_reward)
-        return outcome._replace(live=live * outcome.live)
+        return outcome._replace(live=live.float() if self._rule.complete else live * outcome.live)
+
+    def rewards(self, states: Tensor, actions: Tensor, outcome: Outcome) -> Tensor:
+        """The mean rewards of these steps. No later state depends on them, so many can be found at once."""
+        earned = self.model.earned(states, actions, outcome.states)
+        # With no logged ending, the model knows of no special reward for one.
+        return outcome.last_reward.lerp(earned, outcome.live.double()) if self._saw_endings else earned
 
     def _stretches(self, begun: int) -> Iterator[tuple[range, int]]:
         """Runs of steps, with how many rollouts take them. Fewer do as the discount falls."""
@@ -147,50 +153,63 @@ class Simulator:
                     choices.append(torch.full((len(own), *shape), torch.nan, device=self._device))
         return torch.cat(choices)
 
-    def _sampled(
-        self, states: Tensor, choices: Tensor, episodes: Tensor, count: int, stream: int
-    ) -> tuple[Tensor, Outcome]:
-        """Actions and their outcome, with the random numbers of those `episodes`, of `count` in all."""
+    def _chances(self, steps: int, count: int, stream: int) -> Tensor:
+        """For `count` rollouts at each of these `steps`: the model's shocks, then a coin for the action."""
         with seeded(self._seed * 1_000_003 + stream, self._device):
-            shocks = torch.randn(count, states.shape[1] + 1, device=self._device)[episodes]
-            coins = torch.rand(count, 1, device=self._device)[episodes]
+            shocks = torch.randn(steps, count, self.model.outcomes.dim, device=self._device)
+            return torch.cat([shocks, torch.rand(steps, count, 1, device=self._device)], 2)
+
+    def _sampled(self, states: Tensor, choices: Tensor, chances: Tensor) -> tuple[Tensor, Outcome]:
+        """Actions, and their outcome."""
         if isinstance(self._space, Discrete):
-            choices = (choices.cumsum(-1)[:, :-1] <= coins).sum(-1)
-        return choices, self.step(states, choices, shocks)
+            choices = (choices.cumsum(-1)[:, :-1] <= chances[:, -1:]).sum(-1)
+        return choices, self.step(states, choices, chances[:, :-1])
 
     def randomness(self, target: Target, states: Tensor) -> float:
         """How much the policy's noise and the task's vary the next state, in the units of `disagreement`."""
-        counts, episodes = {target: len(states)}, torch.arange(len(states), device=self._device)
+        counts, chances = {target: len(states)}, self._chances(2, len(states), 1)
         first, second = (
-            self._sampled(states, self._choices(counts, states, n), episodes, len(states), n + 1)[1].states
-            for n in (0, 2)
+            self._sampled(states, self._choices(counts, states, 2 * n), chances[n])[1].states for n in (0, 1)
         )
         gaps = (first - second) / self.model.outcomes.scale[:-1]
         return (gaps.square().mean(1) / 2).sqrt().nan_to_num().mean().item()
 
-    def _advance(self, counts: Counts, now: _UnderWay, step: int, count: int) -> tuple[Rollouts, _UnderWay]:
-        """One step of those of each policy's first `count` rollouts that are under way."""
-        (states, choices, survival, episodes), span = now, self.span
-        actions, outcome = self._sampled(states, choices, episodes, count, 2 * step + 1)
-
+    def _advance(self, counts: Counts, now: _UnderWay, step: int, chances: Tensor) -> tuple[_Step, _UnderWay]:
+        states, choices, survival, episodes = now
+        actions, outcome = self._sampled(states, choices, chances)
         left = outside(outcome.states, self._region) & (outcome.live > 0)
-        going = ~left & (survival * outcome.live > _LEAST_SURVIVAL)
-        following = torch.where((left | (survival * outcome.live == 0))[:, None], states, outcome.states)
-        rest = Horizon(span.steps and span.steps - step, span.gamma).length
-        rows = Rollouts(
+        surviving = survival * outcome.live
+        following = torch.where((left | (surviving == 0))[:, None], states, outcome.states)
+        choices = self._choices(counts, following, 2 * step + 2)
+        going = ~left & (surviving > _LEAST_SURVIVAL)
+        taken = (survival, states, actions, choices, left, *outcome)
+        return taken, _UnderWay(following, choices, surviving * going, episodes)
+
+    def _rows(self, columns: list[Tensor], steps: range, episodes: Tensor, count: int) -> Rollouts:
+        """From a `_Step`'s `columns` [steps, episodes], for a policy that had `count` rollouts.
+
+        Those that had ended have no rows.
+        """
+        span, (times, places) = self.span, columns[0].nonzero().unbind(1)
+        survival, states, actions, choices, left, *rest = (column[times, places] for column in columns)
+        outcome = Outcome(*rest)
+        lengths = to_device(
+            np.array([Horizon(span.steps and span.steps - t, span.gamma).length for t in steps]), self._device
+        )
+        discounts = span.gamma ** (times + steps.start).double()
+        return Rollouts(
             states,
             actions,
-            torch.where(left, self.floor, outcome.mean_reward),
-            following,
+            torch.where(left, self.floor, self.rewards(states, actions, outcome)),
+            torch.where(left[:, None], states, outcome.states),
             torch.where(left, 1.0, outcome.live),
-            self._choices(counts, following, 2 * step + 2),
-            survival * torch.where(left, rest, 1.0) * (span.gamma**step / count),
+            choices,
+            (survival * torch.where(left, lengths[times], 1.0) * discounts / count).float(),
             left,
-            episodes,
-            torch.full_like(episodes, step),
+            episodes[places],
+            times + steps.start,
             outcome.disagreement,
         )
-        return rows, _UnderWay(following, rows.choices, survival * outcome.live * going, episodes)
 
     def _started(self, targets: list[Target]) -> tuple[Counts, _UnderWay]:
         """About enough rollouts for `imagined_rows`, and more of them where long episodes end early."""
@@ -215,19 +234,21 @@ class Simulator:
             counts, now = _only(counts, now, (now.survival > 0) & (now.episodes < count))
             if not counts:
                 break
-            taken = []
-            for step in steps:
-                rows, now = self._advance(counts, now, step, count)
-                taken.append(rows)
-            sizes = list(counts.values())
-            columns = (torch.stack(column).split(sizes, 1) for column in zip(*taken, strict=True))
-            for target, survival, *own in zip(counts, now.survival.split(sizes), *columns, strict=True):
-                stretch = Rollouts(*(column.flatten(0, 1) for column in own))
-                found[target].append(stretch)
+            taken, chances = [], self._chances(len(steps), count, 2 * steps.start + 1)
+            for step, drawn in zip(steps, chances.index_select(1, now.episodes), strict=True):
+                one, now = self._advance(counts, now, step, drawn)
+                taken.append(one)
+            columns = (
+                torch.stack(column).split(list(counts.values()), 1) for column in zip(*taken, strict=True)
+            )
+            parts = (x.split(list(counts.values())) for x in (now.survival, now.episodes))
+            for target, survival, episodes, *own in zip(counts, *parts, *columns, strict=True):
+                found[target].append(stretch := self._rows(own, steps, episodes, count))
                 if not (stretch.choices.sum() + stretch.following.sum()).isfinite():
                     del found[target]
                     survival.zero_()
-        return [_joined(found[target]) if target in found else None for target in targets]
+        joined = {target: Rollouts(*map(torch.cat, zip(*own, strict=True))) for target, own in found.items()}
+        return [joined.get(target) for target in targets]
 
 
 def _only(counts: Counts, now: _UnderWay, kept: Tensor) -> tuple[Counts, _UnderWay]:
@@ -235,10 +256,3 @@ def _only(counts: Counts, now: _UnderWay, kept: Tensor) -> tuple[Counts, _UnderW
     places = kept.nonzero()[:, 0]
     left = {target: count for target, count in zip(counts, sizes, strict=True) if count}
     return left, _UnderWay(*(column[places] for column in now))
-
-
-def _joined(stretches: list[Rollouts]) -> Rollouts:
-    """Without the rows of rollouts that had ended."""
-    whole = Rollouts(*map(torch.cat, zip(*stretches, strict=True)))
-    kept = whole.weights.nonzero()[:, 0]
-    return Rollouts(*(column[kept] for column in whole))

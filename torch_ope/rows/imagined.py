@@ -154,7 +154,8 @@ class Imagined:
             real, imagined = (basis.expected(s, [choice(s)])[0].double() @ q_weights for s in successors)
             real, imagined = (
                 rewards + gamma * live * real,
-                outcome.mean_reward + gamma * outcome.live * imagined,
+                self.simulator.rewards(flat(observations), actions, outcome)
+                + gamma * outcome.live * imagined,
             )
             weights = agreement(choice(observations), actions, rows.actions.variances[policy]).double()
             errors, fitted = (real - imagined).abs(), basis.logged(observations, actions).double() @ q_weights
