@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import chain
+from threading import RLock
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch_ope.errors import InputError, summary
 from torch_ope.linear.kernels import Fused, is_bare, quick_layers
 from torch_ope.observations import Observations, current, each, nested, parts
+from torch_ope.pairing import in_turn
 from torch_ope.threads import on_idle_cores
 
 
@@ -36,14 +39,15 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         current = torch.cuda.current_device()
         generators.append(torch.cuda.default_generators[current if device.index is None else device.index])
-    states = [generator.get_state() for generator in generators]
-    for generator in generators:
-        generator.manual_seed(int(seed))
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+    with in_turn():
+        states = [generator.get_state() for generator in generators]
+        for generator in generators:
+            generator.manual_seed(int(seed))
+        try:
+            yield
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
 
 
 @contextmanager
@@ -66,9 +70,18 @@ def _whole_float32() -> Iterator[None]:
             backend.fp32_precision = precision
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands back what a step frees, and the next step faults it in again, until a large block is freed.
+
+    See `M_MMAP_THRESHOLD` in mallopt(3). This is the largest block that counts, and it is never touched.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
+
+
 @contextmanager
 def usual_precision() -> Iterator[None]:
     """torch's defaults, whatever the caller has set for its own training. Lower precision biases a fit."""
+    _keep_freed_memory()
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
@@ -122,6 +135,9 @@ def copy_of(network: nn.Module) -> nn.Module:
         return copy.deepcopy(network)
 
 
+_LOCKS = WeakKeyDictionary[nn.Module, RLock]()
+
+
 class Frozen:
     """Calls a network in eval mode, with the inputs moved to the device and precision of its weights.
 
@@ -143,13 +159,18 @@ class Frozen:
         self.gradients = False
         self._sees_history = getattr(network, "sees_history", False)
         owner = getattr(network, "__self__", network)
-        module = owner if isinstance(owner, nn.Module) else nn.Module()
+        self._module = module = owner if isinstance(owner, nn.Module) else nn.Module()
         self._training = [part for part in module.modules() if part.training]
         weight = next(
             (t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), None
         )
         self._device = default_device if weight is None else weight.device
         self._dtype = getattr(network, "input_dtype", torch.float32 if weight is None else weight.dtype)
+
+    @property
+    def lock(self) -> RLock:
+        """One thread at a time runs a network, since a hook on its layers would fire for all."""
+        return _LOCKS.setdefault(self._module, RLock())
 
     def _moved(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
@@ -162,7 +183,7 @@ class Frozen:
         for part in self._training:
             part.training = False
         try:
-            with torch.set_grad_enabled(gradients), quick_layers(parts(moved[0])[0]):
+            with self.lock, torch.set_grad_enabled(gradients), quick_layers(parts(moved[0])[0]):
                 return self._function(*map(nested, moved))
         except InputError:
             raise

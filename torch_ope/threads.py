@@ -6,7 +6,7 @@ Threads wait for each other after every operation, so one that shares its core h
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -53,11 +53,11 @@ class _Meter:
 
 
 class _Limit(NamedTuple):
-    """The caller's thread count, and what undoes the limit that is in force."""
+    """The caller's thread count, what undoes the limit in force, and how many callers share the cores."""
 
     most: int
-    pools: ThreadpoolController
     undo: ExitStack
+    callers: int = 1
 
 
 _METER = _Meter()
@@ -71,16 +71,43 @@ def _set_by_user() -> bool:
     return any(map(os.getenv, ("OMP_NUM_THREADS", "MKL_NUM_THREADS"))) or torch.get_num_threads() not in usual
 
 
+@contextmanager
+def _at_most(count: int, pools: ThreadpoolController) -> Iterator[None]:
+    """`torch.set_num_threads` changes MKL's settings for good, so it is only for a count that is fixed."""
+    before = torch.get_num_threads()
+    lowered = {pool["prefix"]: min(pool["num_threads"], count) for pool in pools.info()}
+    with pools.limit(limits=lowered), ExitStack() as undo:
+        if f"mkl_get_max_threads() : {before}\n" in torch.__config__.parallel_info():
+            torch.set_num_threads(count)
+            undo.callback(torch.set_num_threads, before)
+        yield
+
+
+@contextmanager
+def halved_threads() -> Iterator[Callable[[], object]]:
+    """Inside, this thread has half of its count. It gives what a new thread must call for the other half."""
+    half, pools, follows_load = torch.get_num_threads() // 2, ThreadpoolController(), _LIMIT.get()
+
+    def join() -> None:
+        # A thread's own count is set when it is first asked for.
+        torch.get_num_threads()
+        pools.select(user_api="openmp").limit(limits=half)
+        _LIMIT.set(follows_load and _Limit(half, ExitStack(), 2))
+
+    with _at_most(half, pools), ExitStack() as undo, _LIMIT.set(follows_load and _Limit(half, undo, 2)):
+        yield join
+
+
 def adjust_threads() -> None:
     """Inside `on_idle_cores`, look at the machine's load again. It is cheap enough for every step."""
-    limit = _LIMIT.get()
-    if limit is None or (count := min(_METER.idle_cores(), limit.most)) == torch.get_num_threads():
+    if (limit := _LIMIT.get()) is None:
+        return
+    count = min(max(_METER.idle_cores() // limit.callers, 1), limit.most)
+    if count == torch.get_num_threads():
         return
     limit.undo.close()
     if count < limit.most:
-        # `torch.set_num_threads` would also change MKL's settings, for good.
-        lowered = {pool["prefix"]: min(pool["num_threads"], count) for pool in limit.pools.info()}
-        limit.undo.enter_context(limit.pools.limit(limits=lowered))
+        limit.undo.enter_context(_at_most(count, ThreadpoolController()))
 
 
 @contextmanager
@@ -89,9 +116,6 @@ def on_idle_cores() -> Iterator[None]:
     if _LIMIT.get() is not None or _set_by_user():
         yield
         return
-    with ExitStack() as undo, ExitStack() as stack:
-        stack.callback(
-            _LIMIT.reset, _LIMIT.set(_Limit(torch.get_num_threads(), ThreadpoolController(), undo))
-        )
+    with ExitStack() as undo, _LIMIT.set(_Limit(torch.get_num_threads(), undo)):
         adjust_threads()
         yield

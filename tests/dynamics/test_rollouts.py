@@ -257,8 +257,7 @@ def test_a_wall_also_stops_a_coordinate_that_moves_with_the_clipped_one():
 def test_prioritised_rows_keep_the_mean_of_all_the_rows():
     values, rows = torch.rand(1000, generator=torch.Generator().manual_seed(0)), torch.arange(100, 1000)
     priorities = Priorities(rows, len(values), 0.8)
-    priorities.update(rows, (values[rows] > 0.99) * 1.0)
-    torch.manual_seed(0)
+    priorities.errors.copy_(values > 0.99)
     drawn, weights = priorities.draw(400_000)
     assert drawn.min() == 100 and drawn.max() == 999
     assert (values[drawn] > 0.99).float().mean().item() == pytest.approx(0.8, abs=0.01)

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
+import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, embedding
+from torch.nn.functional import binary_cross_entropy_with_logits
 
-from torch_ope.dynamics.examples import Examples
+from torch_ope.dynamics.examples import Columns, Examples
 from torch_ope.dynamics.likelihoods import censored, gaussian
 from torch_ope.dynamics.model import Prediction, TransitionModel
 from torch_ope.dynamics.priorities import Priorities
@@ -16,23 +18,27 @@ from torch_ope.tuning import Tuning
 
 
 def _beyond(errors: Tensor, slack: Tensor) -> Tensor:
-    return errors - errors.clamp(-slack, slack)
+    return (errors.abs() - slack).relu_()
 
 
 class _PartLearner(Learner):
     """Trains the `network` that is part of a model. Each of its `members` has its own draws of rows."""
 
     name: str
-    replayable = True
+    replayable = divisible = True
 
     def __init__(self, network: nn.Module, members: int, examples: Examples, tuning: Tuning) -> None:
         super().__init__()
         self.network, self._members, self._examples, self._tuning = network, members, examples, tuning
-        self.device, self.decay = examples.inputs.device, tuning.model_decay
-        self.priorities = Priorities(examples.own, len(examples.inputs), tuning.prioritised)
+        self.device, self.decay = examples.table.device, tuning.model_decay
+        self.priorities = Priorities(examples.own, len(examples.table), tuning.prioritised)
 
     def rates(self) -> dict[nn.Parameter, float]:
         return dict.fromkeys(self.parameters(), self._tuning.model_rate)
+
+    def seeded(self, seed: int) -> AbstractContextManager[object]:
+        """Its generator is its own, so that it can train beside another learner."""
+        return nullcontext(self.priorities.generator.manual_seed(int(seed)))
 
     def round(self) -> Iterator[Named]:
         drawn = self.priorities.draw(STEPS_A_ROUND, self._members, self._examples.batch)
@@ -63,38 +69,40 @@ class ModelLearner(_PartLearner):
 
     def __init__(self, model: TransitionModel, examples: Examples, tuning: Tuning) -> None:
         super().__init__(model, model.network.shape.members, examples, tuning)
+        self._other_endings = bool(model.other_endings)
 
     def rates(self) -> dict[nn.Parameter, float]:
         return dict.fromkeys(self.network.network.parameters(), self._tuning.model_rate)
 
-    def _errors(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _errors(self, given: Columns) -> tuple[Tensor, Tensor, Tensor]:
         """Each member's errors and predicted log noise on the known outcomes, and its loss on each ending."""
-        given = self._examples
-        inputs, targets, known, ends = (
-            embedding(rows, table) for table in (given.inputs, given.targets, given.known, given.endings)
-        )
-        predicted: Prediction = self.network(inputs)
-        ended, unexplained, reward = ends.unbind(-1)
-        logits = predicted.ending_logit
-        endings = binary_cross_entropy_with_logits(logits, unexplained.expand_as(logits), reduction="none")
-        endings = endings * self.network.other_endings + ended * (predicted.last_reward - reward).square()
-        return known * (predicted.mean - targets), known * predicted.log_noise, endings
+        predicted: Prediction = self.network(given.inputs)
+        ended, unexplained, reward = given.endings.unbind(-1)
+        endings = ended * (predicted.last_reward - reward).square()
+        if self._other_endings:
+            logits = predicted.ending_logit
+            endings += binary_cross_entropy_with_logits(
+                logits, unexplained.expand_as(logits), reduction="none"
+            )
+        return given.known * (predicted.mean - given.targets), given.known * predicted.log_noise, endings
 
     def loss(self, inputs: Named) -> tuple[Tensor, Named]:
-        rows, columns = inputs["rows"], self._examples.censored
-        (errors, log_noise, endings), slack = self._errors(rows), embedding(rows, self._examples.slack)
-        self.priorities.update(rows, _beyond(errors.detach(), slack).abs().mean(-1) + endings)
-        each = (gaussian(errors, log_noise) * (slack == 0)).sum(-1)
+        given, columns = self._examples.at(inputs["rows"]), self._examples.censored
+        (errors, log_noise, endings), slack = self._errors(given), given.slack
+        each = gaussian(errors, log_noise)
         if len(columns):
-            each = each + censored(*(x.index_select(-1, columns) for x in (errors, log_noise, slack))).sum(-1)
-        loss = (inputs["weights"] * (each / errors.shape[-1] + endings)).mean()
+            known_within = censored(*(x.index_select(-1, columns) for x in (errors, log_noise, slack)))
+            each = (each * (slack == 0)).index_add(-1, columns, known_within)
+        loss = (inputs["weights"] * (each.mean(-1) + endings)).mean()
+        with torch.no_grad():
+            self.priorities.update(inputs["rows"], _beyond(errors, slack).mean(-1) + endings)
         return loss, {self.name: loss}
 
     def _held_out_error(self) -> Tensor:
         """It also sets the model's noise."""
-        rows = self._examples.held_out
-        errors, log_noise, endings = self._errors(rows)
-        errors = _beyond(errors.mean(0), self._examples.slack[rows])
+        given = self._examples.at(self._examples.held_out)
+        errors, log_noise, endings = self._errors(given)
+        errors = _beyond(errors.mean(0), given.slack).copysign(errors.mean(0))
         noise = log_noise.mean(0).exp().nan_to_num(1.0)
         self.network.calibrate_noise(errors.nan_to_num(), noise, self._tuning.noisy_error)
         return errors.abs().mean() + endings.mean()
@@ -111,10 +119,10 @@ class RewardLearner(_PartLearner):
         self._reward = model.reward
 
     def _errors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        given = self._examples
-        inputs, outcomes, known = (embedding(rows, x) for x in (given.inputs, given.outcomes, given.known))
-        mean, log_noise = self._reward(inputs, outcomes[:, :-1])
-        return known[:, -1] * (mean - outcomes[:, -1]), known[:, -1] * log_noise
+        given = self._examples.at(rows)
+        mean, log_noise = self._reward(given.inputs, given.outcomes[:, :-1])
+        known = given.known[:, -1]
+        return known * (mean - given.outcomes[:, -1]), known * log_noise
 
     def loss(self, inputs: Named) -> tuple[Tensor, Named]:
         errors, log_noise = self._errors(inputs["rows"][0])

@@ -1,5 +1,6 @@
 """Negative log-likelihoods, weighted by the noise (Seitzer et al., 2022) to keep hard rows in play."""
 
+import torch
 from torch import Tensor
 from torch.special import log_ndtr
 
@@ -15,5 +16,5 @@ def censored(errors: Tensor, log_noise: Tensor, slack: Tensor) -> Tensor:
     """For targets that are known only to within `slack`, as in a Tobit model. It is 0 for exact ones."""
     noise = log_noise.exp()
     # In float32, its gradient overflows far out in the tail.
-    near, far = (log_ndtr(((end - errors.abs()) / noise).double()) for end in (slack, -slack))
+    near, far = log_ndtr(((torch.stack([slack, -slack]) - errors.abs()) / noise).double())
     return -noise.detach() * (near + (_LEAST_MASS - (far - near).expm1()).log()).float() * (slack > 0)

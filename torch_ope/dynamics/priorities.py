@@ -3,6 +3,8 @@
 Contacts, bounces and endings are a few rows of a log, and most of a model's error.
 """
 
+from threading import Lock
+
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +13,7 @@ from torch_ope.observations import to_device
 
 # Chances are whole multiples of one over this, since a GPU's running sum of floats does not repeat exactly.
 _RESOLUTION = 1024
+_LEAST, _MOST = 1e-6, 1e6
 
 
 class Priorities(nn.Module):
@@ -19,16 +22,22 @@ class Priorities(nn.Module):
     def __init__(self, rows: Tensor, count: int, share: float) -> None:
         super().__init__()
         self._rows, self._share = rows, share
+        self.generator, self._lock = torch.Generator(), Lock()
         self.errors = nn.Buffer(torch.ones(count, dtype=torch.float32, device=rows.device))
 
     def draw(self, *shape: int) -> tuple[Tensor, Tensor]:
-        """Rows, and the weights under which their mean loss is still that of all the rows."""
-        errors = self.errors[self._rows]
+        """Rows, and the weights under which their mean loss is still that of all the rows.
+
+        Their errors are forgotten, so each must get an `update` before the next draw.
+        """
+        errors = self.errors.index_select(0, self._rows)
         chances = (_RESOLUTION * (self._share * errors / errors.mean() + 1 - self._share)).ceil()
         ends = chances.long().cumsum(0)
-        points = to_device(torch.randint(2**62, shape).numpy(), ends.device) % ends[-1]
-        places = torch.searchsorted(ends, points, right=True)
-        return self._rows[places], chances.mean() / chances[places]
+        points = to_device(torch.randint(2**62, shape, generator=self.generator).numpy(), ends.device)
+        places = torch.searchsorted(ends, points % ends[-1], right=True)
+        rows = self._rows.take(places)
+        self.errors.index_fill_(0, rows.flatten(), _LEAST)
+        return rows, chances.mean() / chances.take(places)
 
     def gather(self) -> None:
         """Give every rank the errors of the others' rows too."""
@@ -36,5 +45,7 @@ class Priorities(nn.Module):
         ranks.add_([self.errors.zero_().index_copy_(0, self._rows, own)])
 
     def update(self, rows: Tensor, errors: Tensor) -> None:
-        errors = errors.detach().flatten().float().nan_to_num().clamp(1e-6, 1e6)
-        self.errors.scatter_reduce_(0, rows.flatten(), errors, "amax", include_self=False)
+        """A row keeps the largest since it was drawn, in whichever order they come."""
+        errors = errors.detach().flatten().float().nan_to_num().clamp(_LEAST, _MOST)
+        with self._lock:
+            self.errors.scatter_reduce_(0, rows.flatten(), errors, "amax")

@@ -11,6 +11,7 @@ import torch
 from torch_ope.engine.fits import PolicyFit
 from torch_ope.features.learned import LearnedFeatures
 from torch_ope.features.representation import Part, Representation
+from torch_ope.linear.kernels import is_bare
 from torch_ope.policies.agent import Agent
 from torch_ope.policies.target import Target
 from torch_ope.results import PolicyResult
@@ -27,12 +28,18 @@ def code_digest() -> str:
     return digest([file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
+def is_known_code(target: Target) -> bool:
+    """Whether it was rebuilt from libraries' layers alone, and so runs none of its user's code."""
+    return isinstance(target.policy, Agent) and all(
+        type(part).__module__.partition(".")[0] in _KNOWN_CODE and is_bare(part)
+        for part in target.policy.modules()
+    )
+
+
 def policy_key(target: Target) -> str | None:
     """A hash of how a policy acts. None if it runs its user's code, which could change unseen."""
     agent = target.policy
-    if not isinstance(agent, Agent):
-        return None
-    if any(type(part).__module__.partition(".")[0] not in _KNOWN_CODE for part in agent.modules()):
+    if not isinstance(agent, Agent) or not is_known_code(target):
         return None
     acting = target.stochastic, target.epsilon, target.action_noise, target.notes
     return digest((agent.architecture(), acting), agent.tensors().values())

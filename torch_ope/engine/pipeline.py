@@ -17,7 +17,7 @@ from torch_ope.data.environment import Environment
 from torch_ope.data.transitions import Transitions
 from torch_ope.dynamics.endings import EndingRule
 from torch_ope.dynamics.rollouts import Simulator
-from torch_ope.engine.cache import Cache, code_digest, features_key, policy_key
+from torch_ope.engine.cache import Cache, code_digest, features_key, is_known_code, policy_key
 from torch_ope.engine.fits import RawFeatures
 from torch_ope.engine.simulation import true_value
 from torch_ope.engine.stages import estimate
@@ -131,6 +131,11 @@ class Pipeline:
         basis, _ = next(self._bases(features, targets).of(targets[::-1]))
         return basis
 
+    def _key(self, features: Representation) -> str | None:
+        """A hash of the features. None if they or the options run their user's code."""
+        own = self.options.has_own_code or any(each.encoder is not None for each in features.learned)
+        return None if own else features_key(features)
+
     def _fresh(
         self, targets: list[Target], wanted: list[Target], features: Representation, advance: Advance
     ) -> Iterator[Estimate]:
@@ -138,7 +143,10 @@ class Pipeline:
         if not wanted:
             return
         bases, simulator = self._bases(features, targets), self._simulator(features, targets)
-        yield from estimate(wanted, bases, simulator, self._neighbours, self.quantity, self.options, advance)
+        threadsafe = self._key(features) is not None and all(map(is_known_code, targets))
+        yield from estimate(
+            wanted, bases, simulator, self._neighbours, self.quantity, self.options, advance, threadsafe
+        )
 
     def _restored(
         self, saved: dict[Target, Estimate], lenders: list[Target], features: Representation
@@ -179,7 +187,7 @@ class Pipeline:
         cache, keys = None, {}
         # Ranks need not share a disk, and must all make the same passes.
         keeps = cached_in is not None and ranks.count() == 1 and not self._groups
-        if keeps and not self.options.has_own_code and (known := features_key(features)):
+        if keeps and (known := self._key(features)):
             assert cached_in is not None
             cache = Cache(cached_in, (context(self.log, self.options, self.device), known), self.device)
             keys = {target.name: key for target in targets if (key := policy_key(target))}

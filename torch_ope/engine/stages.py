@@ -1,7 +1,10 @@
 """One evaluation's stages in order, from trained networks to each policy's estimate."""
 
+from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 from torch_ope.dynamics.rollouts import Simulator
 from torch_ope.engine.fits import PolicyFit, RawFeatures
@@ -9,9 +12,12 @@ from torch_ope.estimators.linear_fqi import linear_fqi
 from torch_ope.estimators.protocol import Estimator, LinearFit, Problem
 from torch_ope.estimators.reweighted import reweighted_fqi
 from torch_ope.features.bases import Bases
+from torch_ope.features.basis import Basis
+from torch_ope.features.one_hot import OneHot
 from torch_ope.features.target_actions import TargetActions
 from torch_ope.linear.repair import Quantity
 from torch_ope.options.jobs import EvaluateOptions
+from torch_ope.pairing import lanes, paired, shares, side_by_side
 from torch_ope.policies.target import Target
 from torch_ope.progress import Advance
 from torch_ope.rows.feature_rows import FeatureRows, group_size
@@ -22,6 +28,8 @@ from torch_ope.uncertainty.subgroups import from_starts, start_groups
 
 # Policies that are imagined together share each product, and their rollouts must all fit in memory.
 _IMAGINED_TOGETHER = 16
+# Wider features make products that torch shares out well itself, and matrices too large to hold twice.
+_WIDEST_PAIRED = 512
 
 
 def estimate(
@@ -32,20 +40,37 @@ def estimate(
     quantity: Quantity,
     options: EvaluateOptions,
     advance: Advance,
+    threadsafe: bool,
 ) -> Iterator[Estimate]:
-    """Imagine, summarise, solve and assess, for as many policies at a time as can share the work."""
+    """Imagine, summarise, solve and assess, for as many policies at a time as can share the work.
+
+    If the policies, features and options are all `threadsafe`, two threads share out the policies.
+    """
     log, space, device, tuning = bases.log, bases.spaces.action, bases.device, options.tuning
+
+    def solved(basis: Basis, group: list[Target], imagined: dict[Target, Imagined]) -> list[Estimate]:
+        actions = TargetActions(log, space, group, options.seed, tuning, device, basis.row_weights)
+        rows = FeatureRows(actions, basis, neighbours)
+        ridge = options.ridge or (tuning.ridge if rows.trained else tuning.fixed_ridge)
+        own = [imagined.get(target) for target in group]
+        problem = Problem(rows, rows.nu0(), own, quantity, ridge, tuning, advance)
+        return list(_solved(problem, options, RawFeatures(basis, bases.spaces, device)))
+
     for together in _groups(targets, _IMAGINED_TOGETHER if simulator else len(targets)):
-        imagined = _imagine(together, simulator, neighbours)
-        for basis, served in bases.of(together):
-            for group in _groups(served, group_size(basis, log, device)):
-                actions = TargetActions(log, space, group, options.seed, tuning, device, basis.row_weights)
-                rows = FeatureRows(actions, basis, neighbours)
-                ridge = options.ridge or (tuning.ridge if rows.trained else tuning.fixed_ridge)
-                own = [imagined.get(target) for target in group]
-                problem = Problem(rows, rows.nu0(), own, quantity, ridge, tuning, advance)
-                yield from _solved(problem, options, RawFeatures(basis, bases.spaces, device))
-                del rows, problem
+        with paired(device, threadsafe and len(together) > 1):
+            found = side_by_side([partial(_imagine, own, simulator, neighbours) for own in shares(together)])
+        imagined, served = dict(ChainMap(*found)), list(bases.of(together))
+        narrow = all(basis.dim <= _WIDEST_PAIRED and not isinstance(basis, OneHot) for basis, _ in served)
+        with paired(device, threadsafe and narrow and len(together) > 1):
+            found = side_by_side(
+                [
+                    partial(solved, basis, group, imagined)
+                    for basis, own in served
+                    for share in (shares(own) if len(served) == 1 else [own])
+                    for group in _groups(share, -(-group_size(basis, log, device) // lanes()))
+                ]
+            )
+        yield from chain(*found)
 
 
 def _solved(problem: Problem, options: EvaluateOptions, features: RawFeatures) -> Iterator[Estimate]:

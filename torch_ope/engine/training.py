@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from torch_ope.features.target_actions import TargetActions
 from torch_ope.linear.horizon import Horizon
 from torch_ope.modules import seeded
 from torch_ope.options.jobs import TrainOptions
+from torch_ope.pairing import paired, side_by_side
 from torch_ope.policies.target import Target
 from torch_ope.progress import Stage
 from torch_ope.spaces import Spaces
@@ -39,6 +41,13 @@ Weights = dict[str, Tensor]
 FEWEST_ROWS = 100
 # Each head costs a forward pass a round. The closed form serves the policies between them as well.
 _MOST_HEADS = 16
+
+
+class BegunModel(NamedTuple):
+    """A transition model whose ensemble is trained. `finish` trains its reward too."""
+
+    noisiness: float
+    finish: Callable[[], TrainedModel]
 
 
 class Trainer(NamedTuple):
@@ -64,7 +73,7 @@ class Trainer(NamedTuple):
         targets: list[Target],
         width: int | None,
         last: Weights,
-        modelled: Callable[[], TrainedModel | None],
+        modelled: Callable[[], BegunModel | None],
         leaning: bool,
     ) -> LearnedFeatures:
         """The feature network for `targets`, continued from any `last` one.
@@ -99,10 +108,12 @@ class Trainer(NamedTuple):
         training["objective"] = "+".join(objective.name for objective in objectives)
         training |= {"effort": str(options.effort), "policies": [head.name for head in heads]}
         training |= {"transitions": len(log), "torch_ope": __version__}
-        model = modelled()
-        share = np.interp(model.noisiness, (0, 1), tuning.rounds_beside_model) if model and leaning else 1
+        begun = modelled()
+        share = np.interp(begun.noisiness, (0, 1), tuning.rounds_beside_model) if begun and leaning else 1
         rounds = math.ceil(tuning.rounds * share)
-        steps = self._run("features", learner, rounds, last, training, *experience.choices)
+        train = partial(self._run, "features", learner, rounds, last, training, *experience.choices)
+        with paired(device, begun is not None):
+            steps, model = side_by_side([train, begun.finish if begun else lambda: None])
         if isinstance(network.encoder, CopiedEncoder):
             network.encoder.sign()
         training["steps_kept"] = {"features": steps} | ({"model": model.steps} if model else {})
@@ -110,7 +121,7 @@ class Trainer(NamedTuple):
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def model(self, last: Weights) -> TrainedModel | None:
+    def model(self, last: Weights) -> BegunModel | None:
         """The transition model, where there can be one, continued from any `last` one."""
         if not self.can_model:
             return None
@@ -121,11 +132,18 @@ class Trainer(NamedTuple):
             model = TransitionModel(self.spaces, shape).to(self.device)
             examples = Examples(model, log, self.device)
         learner, rewards = ModelLearner(model, examples, tuning), RewardLearner(model, examples, tuning)
-        steps = self._run(learner.name, learner, tuning.model_rounds, last, self.options.seed)
-        share = np.interp(TrainedModel(shape, model.state_dict()).noisiness, (0, 1), tuning.reward_rounds)
-        rounds = math.ceil(share * tuning.model_rounds)
-        self._run(rewards.name, rewards, rounds, last, self.options.seed, examples.outcomes)
-        return TrainedModel(shape, _weights(learner), steps)
+        with paired(self.device):
+            steps = self._run(learner.name, learner, tuning.model_rounds, last, self.options.seed)
+        noisiness = TrainedModel(shape, model.state_dict()).noisiness
+        rounds = math.ceil(np.interp(noisiness, (0, 1), tuning.reward_rounds) * tuning.model_rounds)
+
+        @torch.inference_mode(False)
+        @torch.enable_grad()
+        def finish() -> TrainedModel:
+            self._run(rewards.name, rewards, rounds, last, self.options.seed, examples.table)
+            return TrainedModel(shape, _weights(learner), steps)
+
+        return BegunModel(noisiness, finish)
 
     def _run(
         self, name: str, learner: Learner, rounds: int, last: Weights, settings: object, *inputs: Tensor

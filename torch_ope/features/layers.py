@@ -36,7 +36,7 @@ class Layer:
         register = (
             self.module.register_forward_pre_hook if self.reads_input else self.module.register_forward_hook
         )
-        with register(keep), suppress(_Reached):
+        with self.route.lock, register(keep), suppress(_Reached):
             self.route(*(sample if self.sees_actions else sample[:1]))
         return found[0] if found else None
 

@@ -15,7 +15,7 @@ from torch_ope.data.transitions import Transitions
 from torch_ope.dynamics.ensemble import EnsembleShape
 from torch_ope.dynamics.trained import TrainedModel
 from torch_ope.engine.pipeline import Pipeline
-from torch_ope.engine.training import FEWEST_ROWS, Trainer, Weights
+from torch_ope.engine.training import FEWEST_ROWS, BegunModel, Trainer, Weights
 from torch_ope.errors import InputError
 from torch_ope.features.learned import FILE_NAME, LearnedFeatures, load_features, save_features
 from torch_ope.features.representation import TABLES, Part, Representation, parse
@@ -59,7 +59,7 @@ class Job:
     environment: Environment | None
     settings: TrainOptions
     device: torch.device
-    models: dict[object, TrainedModel | None] = field(default_factory=dict)
+    models: dict[object, TrainedModel] = field(default_factory=dict)
     # The networks from an earlier state of a growing log, which training continues.
     last: Representation | None = None
     # Whether learned features will be judged without imagined rows too, and so cannot lean on the model.
@@ -112,7 +112,7 @@ class Job:
         """The model that all this log's features get from now on. It is trained unless it is `kept`."""
 
         def train() -> Saved:
-            model = self._model(self._quiet_trainer(stage))
+            model = self._model(stage)
             assert model is not None
             return Saved([model.shape._asdict(), model.steps], model.weights)
 
@@ -121,12 +121,17 @@ class Job:
         self.models[self.log, self.settings.seed, self.settings.tuning] = model
         return model
 
-    def _model(self, trainer: Trainer) -> TrainedModel | None:
+    def _begun(self, trainer: Trainer) -> BegunModel | None:
         """Trained once, for all the features that this log is given."""
         key = self.log, self.settings.seed, self.settings.tuning
-        if key not in self.models:
-            self.models[key] = trainer.model(self.last.model.weights if self.last and self.last.model else {})
-        return self.models[key]
+        if model := self.models.get(key):
+            return BegunModel(model.noisiness, lambda: model)
+        begun = trainer.model(self.last.model.weights if self.last and self.last.model else {})
+        return begun and BegunModel(begun.noisiness, lambda: self.models.setdefault(key, begun.finish()))
+
+    def _model(self, stage: Stage) -> TrainedModel | None:
+        begun = self._begun(self._quiet_trainer(stage))
+        return begun and begun.finish()
 
     def _last_weights(self, part: Part) -> Weights:
         earlier = self.last.parts if self.last else ()
@@ -147,7 +152,7 @@ class Job:
                 self.targets,
                 part.size,
                 self._last_weights(part),
-                lambda: self._model(trainer) if modelled else None,
+                lambda: self._begun(trainer) if modelled else None,
                 leaning=modelled and not self.in_full,
             )
         if folder is not None:
@@ -169,7 +174,7 @@ class Job:
         model = next((learned.model for learned in features.learned if learned.model), None)
         if features.alone in TABLES or not self._wants_model(model is not None):
             return features
-        return replace(features, model=model or self._model(self._quiet_trainer(stage)))
+        return replace(features, model=model or self._model(stage))
 
     def pipeline(self, settings: EvaluateOptions) -> Pipeline:
         return Pipeline(self.log, self.spaces, self.environment, settings, self.device)

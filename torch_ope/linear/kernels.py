@@ -169,6 +169,8 @@ class Fused(nn.Sequential):
     """Where no gradient is wanted, linear layers and their activations run in place, a tile at a time."""
 
     def forward(self, inputs: Any) -> Any:
+        if not isinstance(inputs, Tensor) or torch.is_grad_enabled() or inputs.shape[:1] < (_FEWEST_ROWS,):
+            return nn.Sequential.forward(self, inputs)
         layers = list(self)
         while layers:
             steps = []
@@ -181,9 +183,7 @@ class Fused(nn.Sequential):
             if (
                 steps
                 and isinstance(inputs, Tensor)
-                and not torch.is_grad_enabled()
                 and _is_large(inputs, steps[0][0].weight.T, _LEAST_WORK // 16)
-                and len(inputs) >= _FEWEST_ROWS
                 and _plain(*(layer.weight for layer, _ in steps))
             ):
                 inputs, layers = _through(steps, inputs), layers[2 * len(steps) :]

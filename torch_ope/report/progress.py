@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import Progress, TaskID
 
 from torch_ope import ranks
+from torch_ope.pairing import check_other_task
 from torch_ope.progress import Advance, Stage
 from torch_ope.threads import adjust_threads
 
@@ -31,6 +32,7 @@ def progress_bars(wanted: bool) -> Iterator[Stage]:
 
         def advance(done: float) -> None:
             bars.advance(tasks[name], done)
+            check_other_task()
             adjust_threads()
 
         adjust_threads()

@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import safetensors.torch
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from torch_ope import ranks
 from torch_ope.modules import seeded
+from torch_ope.pairing import lanes
 from torch_ope.progress import Advance
 from torch_ope.store import Saved, Store
 from torch_ope.training.optimizer import WhitenedAdam
@@ -28,15 +30,23 @@ _COOL_DOWN = 0.5
 
 
 class Learner(nn.Module):
-    """A `network`, with whatever else its training needs. If `replayable`, its `loss` suits a CUDA graph."""
+    """A `network`, with whatever else its training needs.
+
+    If `replayable`, its `loss` suits a CUDA graph. If `divisible`, threads can share out a step's rows.
+    """
 
     network: nn.Module
     device: torch.device
     replayable: bool
+    divisible = False
     decay = 0.0
 
     def rates(self) -> dict[nn.Parameter, float]:
         raise NotImplementedError
+
+    def seeded(self, seed: int) -> AbstractContextManager[object]:
+        """Inside, its random numbers follow from the `seed`."""
+        return seeded(seed, self.device)
 
     def round(self) -> Iterator[Named]:
         """The inputs of each of `STEPS_A_ROUND` steps."""
@@ -102,20 +112,20 @@ def run_loop(
     advance(done)
 
     replay = learner.replayable and can_record(learner.device) and ranks.count() == 1
-    stepper = Stepper(learner.loss, optimizer, replay)
+    stepper = Stepper(learner.loss, optimizer, replay, lanes() if learner.divisible else 1)
     terms: dict[str, list[Tensor]] = defaultdict(list)
     for number in range(done + 1, planned + 1):
         if number > rounds:
             break
         pace = min(1, number / _WARM_UP_ROUNDS, (1 - (number - 1) / rounds) / _COOL_DOWN)
-        with seeded(seed * 1_000_003 + number, learner.device):
+        with learner.seeded(seed * 1_000_003 + number):
             for count, inputs in enumerate(learner.round(), (number - 1) * STEPS_A_ROUND + 1):
                 for name, term in stepper(inputs, count, pace).items():
                     terms[f"loss/{name}"].append(term)
         if number in stops or number % math.ceil(planned / _REPORTS) == 0:
             figures = {name: torch.stack(terms.pop(name)).mean().item() for name in list(terms)}
             if number in stops:
-                with torch.no_grad(), seeded(seed, learner.device):
+                with torch.no_grad(), learner.seeded(seed):
                     evidence, probed = learner.probe()
                 figures |= probed
                 kept |= {f"evidence.{number}": evidence.cpu()} | copied(

@@ -2,13 +2,16 @@
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torch_ope import ranks
 from torch_ope.modules import mixed_precision
+from torch_ope.pairing import lanes, side_by_side
 
 _MOMENTUM, _SQUARES, _COVARIANCE = 0.9, 0.99, 0.94
 _OBSERVE_EVERY, _REFRESH_EVERY = 4, 80
@@ -54,59 +57,64 @@ class _Axes(nn.Module):
 
 
 class _Stack(nn.Module):
-    """Weights of one shape, which share each product. They are at `places` among all the parameters."""
+    """Weights of one shape, which share each product. `state` is their part of the optimiser's."""
 
-    def __init__(self, places: list[int], count: int, outputs: int, inputs: int) -> None:
+    def __init__(self, state: list[Tensor], outputs: int, inputs: int) -> None:
         super().__init__()
-        self.places, self.shape = places, (count, outputs, inputs)
+        self._work, self._momentum, self._squares = (part.view(-1, outputs, inputs) for part in state)
         self.inputs, self.outputs = (
-            _Axes(count, size) if size <= _WIDEST else None for size in (inputs, outputs)
+            _Axes(len(self._work), size) if size <= _WIDEST else None for size in (inputs, outputs)
         )
 
-    def turned(
-        self, gradients: tuple[Tensor, ...], momentum: Tensor, squares: Tensor, phase: Phase
-    ) -> Tensor:
-        """From all the parameters' gradients, its own in its axes."""
-        turned = own = torch.cat([_matrices(gradients[place]) for place in self.places]).float()
-        momentum, squares = momentum.view(self.shape), squares.view(self.shape)
+    def turn_(self, phase: Phase) -> None:
+        """Put the gradients in its axes."""
+        turned = own = self._work
         if self.inputs:
-            self.inputs.update(own, momentum, squares, phase)
-            turned = turned @ self.inputs.vectors
+            self.inputs.update(own, self._momentum, self._squares, phase)
+            turned = torch.bmm(turned, self.inputs.vectors)
         if self.outputs:
-            self.outputs.update(own.mT, momentum.mT, squares.mT, phase)
-            turned = self.outputs.vectors.mT @ turned
-        return turned.flatten()
+            self.outputs.update(own.mT, self._momentum.mT, self._squares.mT, phase)
+            turned = torch.bmm(self.outputs.vectors.mT, turned)
+        own.copy_(turned)
 
-    def turned_back(self, step: Tensor) -> Tensor:
-        step = step.view(self.shape)
-        step = step @ self.inputs.vectors.mT if self.inputs else step
-        return (self.outputs.vectors @ step if self.outputs else step).flatten()
+    def turn_back_(self) -> None:
+        step = torch.bmm(self._work, self.inputs.vectors.mT) if self.inputs else self._work
+        self._work.copy_(torch.bmm(self.outputs.vectors, step) if self.outputs else step)
 
 
 class WhitenedAdam(nn.Module):
     """Each parameter has its own rate, and matrices `decay`. As a module, its state is saved like any."""
 
-    def __init__(self, rates: dict[nn.Parameter, float], decay: float = 0.0, whiten: bool = True) -> None:
+    def __init__(self, rates: Mapping[Any, float], decay: float = 0.0, whiten: bool = True) -> None:
         super().__init__()
-        self._weights, self._rates, self._decay = list(rates), list(rates.values()), decay
-        alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for place, weight in enumerate(rates):
-            alike[_matrices(weight).shape[1:] if whiten and weight.ndim > 1 else ()].append(place)
-        self._plain = alike.pop((), [])
-        self._stacks = [
-            _Stack(places, sum(len(_matrices(self._weights[place])) for place in places), *shape)
-            for shape, places in alike.items()
-        ]
-        self.stacks = nn.ModuleList(self._stacks)
-        # All the steps are one vector: each stack's, and then those of the plain parameters.
-        self._order = [*(place for stack in self._stacks for place in stack.places), *self._plain]
-        self._sizes = [self._weights[place].numel() for place in self._order]
-        self._parts = [math.prod(stack.shape) for stack in self._stacks]
-        self._parts.append(sum(self._sizes) - sum(self._parts))
-        self.momentum = nn.Buffer(torch.zeros(sum(self._sizes), dtype=torch.float32))
-        self.squares = nn.Buffer(torch.zeros_like(self.momentum))
-        self.pace = nn.Buffer(torch.zeros((), dtype=torch.float32), persistent=False)
-        self.to(self._weights[0].device)
+        alike: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        for weight in rates:
+            alike[_matrices(weight).shape[1:] if whiten and weight.ndim > 1 else ()].append(weight)
+        shapes = sorted(alike, key=lambda shape: (len(shape), math.prod(shape)), reverse=True)
+        self._weights = weights = [weight for shape in shapes for weight in alike[shape]]
+        self._rates = [rates[weight] for weight in weights]
+        self._decays = {w: -rates[w] * decay for w in weights if decay and w.ndim > 1}
+        # One vector holds all the gradients, and then the steps that are made of them.
+        sizes, device = [weight.numel() for weight in weights], weights[0].device
+        self._work = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+        self._views = [part.view(w.shape) for part, w in zip(self._work.split(sizes), weights, strict=True)]
+        self.momentum, self.squares = (nn.Buffer(torch.zeros_like(self._work)) for _ in range(2))
+        self.pace = self._work.new_zeros(())
+
+        state, parts = (
+            [self._work, self.momentum, self.squares],
+            [sum(map(torch.numel, alike[s])) for s in shapes],
+        )
+        each = zip(shapes, *(vector.split(parts) for vector in state), strict=True)
+        stacks = [_Stack(own, *shape) for shape, *own in each if shape]
+        self.stacks = nn.ModuleList(stacks).to(device)
+        # The stack of the largest matrices is about half of the work.
+        self._shares = [(stacks, state)]
+        if lanes() > 1 and len(stacks) > 1:
+            self._shares = [
+                (stacks[:1], [x[: parts[0]] for x in state]),
+                (stacks[1:], [x[parts[0] :] for x in state]),
+            ]
 
     def begin(self, count: int, pace: float) -> Phase:
         """Prepare step number `count`, from 1, at `pace` times the rates."""
@@ -114,26 +122,35 @@ class WhitenedAdam(nn.Module):
         refreshes = count in _EARLY_REFRESHES or count % _REFRESH_EVERY == 0
         return Phase(count <= _EARLY_REFRESHES[-1] or count % _OBSERVE_EVERY == 0, refreshes)
 
-    def step(self, loss: Tensor, phase: Phase) -> None:
-        """Descend the mean of the ranks' losses."""
-        gradients = torch.autograd.grad(loss, self._weights, materialize_grads=True)
-        if ranks.count() > 1:
-            gradients = tuple(gradient / ranks.count() for gradient in gradients)
-            ranks.add_(gradients)
-        with torch.no_grad(), mixed_precision(loss.device):
-            each = zip(
-                self._stacks, *(x.split(self._parts) for x in (self.momentum, self.squares)), strict=False
+    def gradients(self, loss: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(loss, self._weights, materialize_grads=True)
+
+    def _to_steps(self, stacks: list[_Stack], state: list[Tensor], norm: Tensor, phase: Phase) -> None:
+        work, momentum, squares = state
+        with mixed_precision(work.device):
+            for stack in stacks:
+                stack.turn_(phase)
+            momentum.lerp_(work.div_(norm), 1 - _MOMENTUM)
+            squares.lerp_(work.square_(), 1 - _SQUARES)
+            torch.add(squares, 1e-24, out=work).rsqrt_().mul_(momentum)
+            for stack in stacks:
+                stack.turn_back_()
+
+    @torch.no_grad()
+    def step(self, parts: Sequence[tuple[Tensor, ...]], phase: Phase) -> None:
+        """Descend the mean of these `gradients`, and of the other ranks'."""
+        torch.foreach.copy_(self._views, parts[0])
+        for more in parts[1:]:
+            torch.foreach.add_(self._views, more)
+        ranks.add_([self._work])
+        if (count := len(parts) * ranks.count()) > 1:
+            self._work.div_(count)
+        norm = self._work.dot(self._work).sqrt().clamp(min=1)
+        side_by_side([partial(self._to_steps, *share, norm, phase) for share in self._shares])
+        if decayed := list(self._decays):
+            torch.foreach.addcmul_(
+                decayed, decayed, [self.pace] * len(decayed), value=list(self._decays.values())
             )
-            parts = [stack.turned(gradients, *means, phase).float() for stack, *means in each]
-            turned = torch.cat(parts + [gradients[place].flatten().float() for place in self._plain])
-            turned /= turned.norm().clamp(min=1)
-            self.momentum.lerp_(turned, 1 - _MOMENTUM)
-            self.squares.lerp_(turned.square_(), 1 - _SQUARES)
-            steps = (self.squares + 1e-24).rsqrt_().mul_(self.momentum).mul_(self.pace)
-            for stack, part in zip(self._stacks, steps.split(self._parts), strict=False):
-                part.copy_(stack.turned_back(part))
-            for place, step in zip(self._order, steps.split(self._sizes), strict=True):
-                weight, rate = self._weights[place], self._rates[place]
-                if self._decay and weight.ndim > 1:
-                    weight.addcmul_(weight, self.pace, value=-rate * self._decay)
-                weight.sub_(step.view_as(weight), alpha=rate)
+        torch.foreach.addcmul_(
+            self._weights, self._views, [self.pace] * len(self._views), value=[-rate for rate in self._rates]
+        )

@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import AffineTransform, Normal, TanhTransform, Transform, TransformedDistribution
+from torch.distributions import (
+    AffineTransform,
+    Categorical,
+    Normal,
+    TanhTransform,
+    Transform,
+    TransformedDistribution,
+)
 
 from torch_ope.linear.kernels import fuse_
 from torch_ope.observations import Observations, each, parts
@@ -43,6 +50,11 @@ def to_bounds(gaussian: Normal, middle: Tensor, half_range: Tensor, squash: Tran
     return TransformedDistribution(gaussian, transforms, validate_args=False)
 
 
+def categorical(logits: Tensor) -> Categorical:
+    """Laid out by action, since a CPU is slow to normalise over a short last axis."""
+    return Categorical(logits=logits.mT.contiguous().mT, validate_args=False)
+
+
 def layer(weights: dict[str, Tensor], name: str, stride: int = 1) -> nn.Module:
     """The linear or convolutional layer that holds these weights. Its size comes from them alone."""
     weight = weights[f"{name}.weight"]
@@ -61,7 +73,7 @@ class Logits(nn.Module):
     """Turns logits into a distribution over actions."""
 
     def forward(self, logits: Tensor) -> Any:
-        return torch.distributions.Categorical(logits=logits, validate_args=False)
+        return categorical(logits)
 
 
 class Squashed(nn.Module):
