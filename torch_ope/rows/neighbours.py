@@ -116,14 +116,16 @@ class Neighbours:
         reference = np.searchsorted(self.rows, self._reference)
         return np.searchsorted(self.rows, self.validation), reference[self._of_validation[1].cpu().numpy()]
 
-    def _usual(self, share: float) -> Tensor:
-        """The distance from the reference that this `share` of the validation rows keep to."""
-        # Where states repeat exactly, it is 0 up to rounding.
-        return self._of_validation[0].quantile(share).clamp(min=0.05)
+    @cached_property
+    def _usual(self) -> tuple[Tensor, Tensor]:
+        """The distances from the reference that half of the validation rows keep to, and that 99% do."""
+        # Where states repeat exactly, they are 0 up to rounding.
+        median, most = (self._of_validation[0].quantile(share).clamp(min=0.05) for share in (0.5, _USUAL))
+        return median, most
 
     def remoteness(self, observations: Observations, actions: Tensor) -> Tensor:
         """Each pair's distance from the reference, over that which 99% of the validation rows keep to."""
-        return self._nearest(self._coordinates(observations), actions)[0] / self._usual(_USUAL)
+        return self._nearest(self._coordinates(observations), actions)[0] / self._usual[1]
 
     def coverage(self, typical: Pairs, early: Pairs, episodes: Tensor, reached: Tensor) -> Coverage:
         """From a policy's `typical` steps, and the `early` ones of `episodes` that are numbered from 0.
@@ -133,9 +135,7 @@ class Neighbours:
         usual, first = self.remoteness(*typical), self.remoteness(*early) if len(episodes) else reached
         worst = reached.new_zeros(int(episodes.max()) + 1 if len(episodes) else 1)
         stray = worst.scatter_reduce_(0, episodes, (first > ASTRAY) * reached, "amax").mean().item()
-        unseen, sparse = (
-            (usual > x).float().mean().item() for x in (1, self._usual(0.5) / self._usual(_USUAL))
-        )
+        unseen, sparse = ((usual > x).float().mean().item() for x in (1, self._usual[0] / self._usual[1]))
         pairs, remoteness = (early, first) if stray > unseen else (typical, usual)
         return Coverage(unseen, stray, self._missing(pairs, remoteness), sparse)
 
