@@ -206,11 +206,11 @@ def test_the_model_grows_with_the_state():
     assert alone.architecture.widths == brief.widths
 
 
-def model_of_steps(states, following):
+def model_of_steps(states, following, seed=0):
     """A model of single steps under actions that do nothing, as a function of states that draws the next."""
     actions, last = np.random.default_rng(0).normal(size=(len(states), 1)), np.ones(len(states), bool)
     log = Transitions(states, actions, actions[:, 0], following, ~last, last)
-    trained = train(log, constant(0.0), effort=replace(EFFORTS["fast"], rounds=1, settled_error=0))
+    trained = train(log, constant(0.0), effort=replace(EFFORTS["fast"], rounds=1, settled_error=0), seed=seed)
     model = trained.model.network(trained.architecture.spaces, torch.device("cpu"))
 
     @torch.no_grad()
@@ -222,11 +222,12 @@ def model_of_steps(states, following):
     return draws
 
 
-def test_a_flag_is_set_as_often_as_in_the_log_and_never_where_it_never_was():
+@pytest.mark.parametrize("seed", [0, 4])
+def test_a_flag_is_set_as_often_as_in_the_log_and_never_where_it_never_was(seed):
     rng = np.random.default_rng(1)
     height, flag = rng.uniform(-1, 1, 20_000), rng.random(20_000) < 0.3
     touches = (height < 0) & (rng.random(20_000) < np.where(flag, 0.9, 0.2))
-    draws = model_of_steps(np.c_[height, flag], np.c_[rng.uniform(-1, 1, 20_000), touches])
+    draws = model_of_steps(np.c_[height, flag], np.c_[rng.uniform(-1, 1, 20_000), touches], seed)
     assert draws(0.5, 0)[:, 1].mean() < 0.001
     assert [draws(-0.5, now)[:, 1].mean() for now in (0, 1)] == pytest.approx([0.2, 0.9], abs=0.03)
 

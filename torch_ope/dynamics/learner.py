@@ -16,6 +16,9 @@ from torch_ope.training.loop import STEPS_A_ROUND, Learner
 from torch_ope.training.stepping import Named
 from torch_ope.tuning import Tuning
 
+# On a noisy task an early snapshot, taken at a high rate, can win by this ratio through chance alone.
+_WORSE = 1.03
+
 
 def _beyond(errors: Tensor, slack: Tensor) -> Tensor:
     return (errors.abs() - slack).relu_()
@@ -58,7 +61,8 @@ class _PartLearner(Learner):
 
     @staticmethod
     def choose(evidence: Tensor) -> int:
-        return int(evidence.argmin())
+        """The latest snapshot that is not clearly worse than the best."""
+        return int((evidence <= _WORSE * evidence.min()).nonzero().max())
 
 
 class ModelLearner(_PartLearner):
