@@ -44,9 +44,18 @@ class Rebuilt(Agent):
         return self.network(self.normalizer(shaped.float()))
 
 
+class _Rescaling(AffineTransform):
+    """It keeps an action's shape. torch would import SymPy, for half a second, to find that out."""
+
+    def forward_shape(self, shape: torch.Size) -> torch.Size:
+        return shape
+
+    inverse_shape = forward_shape
+
+
 def to_bounds(gaussian: Normal, middle: Tensor, half_range: Tensor, squash: Transform | None = None) -> Any:
     """The distribution of a Gaussian's samples after `squash`, by default tanh, and rescaling."""
-    transforms = [squash or TanhTransform(), AffineTransform(middle, half_range)]
+    transforms = [squash or TanhTransform(), _Rescaling(middle, half_range)]
     return TransformedDistribution(gaussian, transforms, validate_args=False)
 
 
