@@ -6,14 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import (
-    AffineTransform,
-    Categorical,
-    Normal,
-    TanhTransform,
-    Transform,
-    TransformedDistribution,
-)
+from torch.distributions import AffineTransform, Normal, TanhTransform, Transform, TransformedDistribution
 
 from torch_ope.linear.kernels import fuse_
 from torch_ope.observations import Observations, each, parts
@@ -59,11 +52,6 @@ def to_bounds(gaussian: Normal, middle: Tensor, half_range: Tensor, squash: Tran
     return TransformedDistribution(gaussian, transforms, validate_args=False)
 
 
-def categorical(logits: Tensor) -> Categorical:
-    """Laid out by action, since a CPU is slow to normalise over a short last axis."""
-    return Categorical(logits=logits.mT.contiguous().mT, validate_args=False)
-
-
 def layer(weights: dict[str, Tensor], name: str, stride: int = 1) -> nn.Module:
     """The linear or convolutional layer that holds these weights. Its size comes from them alone."""
     weight = weights[f"{name}.weight"]
@@ -82,7 +70,7 @@ class Logits(nn.Module):
     """Turns logits into a distribution over actions."""
 
     def forward(self, logits: Tensor) -> Any:
-        return categorical(logits)
+        return torch.distributions.Categorical(logits=logits, validate_args=False)
 
 
 class Squashed(nn.Module):

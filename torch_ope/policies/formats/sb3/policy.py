@@ -12,7 +12,7 @@ from torch_ope.errors import InputError
 from torch_ope.linear.kernels import fuse_
 from torch_ope.observations import Observations, each, leaves
 from torch_ope.policies.agent import Agent
-from torch_ope.policies.formats.networks import categorical, to_bounds
+from torch_ope.policies.formats.networks import to_bounds
 from torch_ope.policies.formats.sb3.log_checks import check_stack_axis, check_unnormalised
 from torch_ope.policies.formats.sb3.mujoco_versions import OldLayout
 from torch_ope.policies.formats.sb3.normalizer_search import LastStep
@@ -127,7 +127,7 @@ class SB3Policy(Agent):
         if isinstance(self.action_space, MultiBinary):
             return Bernoulli(logits=scores, validate_args=False)
         sizes = cases(self.action_space)[1].tolist()
-        parts = [categorical(logits) for logits in scores.split(sizes, 1)]
+        parts = [Categorical(logits=logits, validate_args=False) for logits in scores.split(sizes, 1)]
         return parts[0] if len(parts) == 1 else parts
 
     def _gaussian(self, mean: Tensor, log_std: Tensor, sde_latent: Tensor | None) -> Distribution:
