@@ -8,15 +8,12 @@ import pytest
 import torch
 from helpers import constant, linear_system_log, linear_system_value
 from threadpoolctl import threadpool_limits
-from torch import nn
 
 import torch_ope
 from torch_ope.demo import RUN
 from torch_ope.engine import stages
 from torch_ope.modules import seeded
 from torch_ope.pairing import check_other_task, lanes, paired, side_by_side
-from torch_ope.training.optimizer import WhitenedAdam
-from torch_ope.training.stepping import Stepper
 
 CPU = torch.device("cpu")
 CHECKPOINTS = sorted(RUN.iterdir())[-3:]
@@ -77,26 +74,6 @@ def test_each_task_gets_its_own_seeds_numbers(cores):
         found = side_by_side([lambda: drawing(1), lambda: drawing(2)])
     alone = [torch.rand((), generator=torch.Generator().manual_seed(seed)).item() for seed in (1, 2)]
     assert found == [5 * [number] for number in alone]
-
-
-def test_a_step_in_two_halves_is_the_whole_step(cores):
-    def trained(count):
-        torch.manual_seed(0)
-        network = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
-        inputs, goal = torch.randn(64, 4), 10 * torch.randn(64, 3)
-
-        def loss(given):
-            return (network(inputs[given["rows"]]) - goal[given["rows"]]).square().mean(), {}
-
-        with cores(count), paired(CPU):
-            adam = WhitenedAdam(dict.fromkeys(network.parameters(), 0.01), 0.1)
-            stepper = Stepper(loss, adam, False, lanes())
-            # These steps turn no axes, whose null directions rounding would choose.
-            for number in range(11, 20):
-                stepper({"rows": torch.randperm(64)[:32]}, number, 1.0)
-        return network.state_dict()
-
-    torch.testing.assert_close(trained(2), trained(1))
 
 
 def test_training_on_two_threads_repeats_exactly_and_is_right(cores, brief_training):

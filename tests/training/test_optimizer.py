@@ -20,7 +20,7 @@ def losses(steps=150):
     adam = torch.optim.Adam(theirs.parameters(), 0.02, (0.9, 0.99), 1e-12)
     for count in range(1, steps + 1):
         found = [(layer(inputs) - goal).square().mean() for layer in (ours, theirs)]
-        whitened.step([whitened.gradients(found[0])], whitened.begin(count, 1.0))
+        whitened.step(found[0], whitened.begin(count, 1.0))
         adam.zero_grad()
         found[1].backward()
         adam.step()
@@ -44,6 +44,6 @@ def test_a_step_stays_small_when_the_axes_turn():
     adam = WhitenedAdam({weight: 0.01})
     for count, size in enumerate([0.01, 10, 1, 100, 1], 1):
         before, (left, right) = weight.detach().clone(), torch.randn(2, 20)
-        adam.step([adam.gradients(size * left @ weight @ right)], adam.begin(count, 1.0))
+        adam.step(size * left @ weight @ right, adam.begin(count, 1.0))
         # Adam's own bound on a coordinate's step is about 2.3 times the rate.
         assert (weight - before).square().mean().sqrt() < 0.023

@@ -28,7 +28,7 @@ class _PartLearner(Learner):
     """Trains the `network` that is part of a model. Each of its `members` has its own draws of rows."""
 
     name: str
-    replayable = divisible = True
+    replayable = True
 
     def __init__(self, network: nn.Module, members: int, examples: Examples, tuning: Tuning) -> None:
         super().__init__()

@@ -3,8 +3,6 @@
 Contacts, bounces and endings are a few rows of a log, and most of a model's error.
 """
 
-from threading import Lock
-
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +20,7 @@ class Priorities(nn.Module):
     def __init__(self, rows: Tensor, count: int, share: float) -> None:
         super().__init__()
         self._rows, self._share = rows, share
-        self.generator, self._lock = torch.Generator(), Lock()
+        self.generator = torch.Generator()
         self.errors = nn.Buffer(torch.ones(count, dtype=torch.float32, device=rows.device))
 
     def draw(self, *shape: int) -> tuple[Tensor, Tensor]:
@@ -45,7 +43,6 @@ class Priorities(nn.Module):
         ranks.add_([self.errors.zero_().index_copy_(0, self._rows, own)])
 
     def update(self, rows: Tensor, errors: Tensor) -> None:
-        """A row keeps the largest since it was drawn, in whichever order they come."""
+        """A row keeps the largest since it was drawn."""
         errors = errors.detach().flatten().float().nan_to_num().clamp(_LEAST, _MOST)
-        with self._lock:
-            self.errors.scatter_reduce_(0, rows.flatten(), errors, "amax")
+        self.errors.scatter_reduce_(0, rows.flatten(), errors, "amax")

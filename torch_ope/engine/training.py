@@ -41,8 +41,6 @@ Weights = dict[str, Tensor]
 FEWEST_ROWS = 100
 # Each head costs a forward pass a round. The closed form serves the policies between them as well.
 _MOST_HEADS = 16
-# Two threads lose more in handing over a smaller batch than they gain.
-_FEWEST_SHARED = 256
 
 
 class BegunModel(NamedTuple):
@@ -134,8 +132,7 @@ class Trainer(NamedTuple):
             model = TransitionModel(self.spaces, shape).to(self.device)
             examples = Examples(model, log, self.device)
         learner, rewards = ModelLearner(model, examples, tuning), RewardLearner(model, examples, tuning)
-        with paired(self.device, examples.batch >= _FEWEST_SHARED):
-            steps = self._run(learner.name, learner, tuning.model_rounds, last, self.options.seed)
+        steps = self._run(learner.name, learner, tuning.model_rounds, last, self.options.seed)
         noisiness = TrainedModel(shape, model.state_dict()).noisiness
         rounds = math.ceil(np.interp(noisiness, (0, 1), tuning.reward_rounds) * tuning.model_rounds)
 

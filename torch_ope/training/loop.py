@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from torch_ope import ranks
 from torch_ope.modules import seeded
-from torch_ope.pairing import lanes
 from torch_ope.progress import Advance
 from torch_ope.store import Saved, Store
 from torch_ope.training.optimizer import WhitenedAdam
@@ -30,15 +29,11 @@ _COOL_DOWN = 0.5
 
 
 class Learner(nn.Module):
-    """A `network`, with whatever else its training needs.
-
-    If `replayable`, its `loss` suits a CUDA graph. If `divisible`, threads can share out a step's rows.
-    """
+    """A `network`, with whatever else its training needs. If `replayable`, its `loss` suits a CUDA graph."""
 
     network: nn.Module
     device: torch.device
     replayable: bool
-    divisible = False
     decay = 0.0
 
     def rates(self) -> dict[nn.Parameter, float]:
@@ -112,7 +107,7 @@ def run_loop(
     advance(done)
 
     replay = learner.replayable and can_record(learner.device) and ranks.count() == 1
-    stepper = Stepper(learner.loss, optimizer, replay, lanes() if learner.divisible else 1)
+    stepper = Stepper(learner.loss, optimizer, replay)
     terms: dict[str, list[Tensor]] = defaultdict(list)
     for number in range(done + 1, planned + 1):
         if number > rounds:

@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 
 from torch_ope import ranks
 from torch_ope.modules import mixed_precision
-from torch_ope.pairing import lanes, side_by_side
 
 _MOMENTUM, _SQUARES, _COVARIANCE = 0.9, 0.99, 0.94
 _OBSERVE_EVERY, _REFRESH_EVERY = 4, 80
@@ -101,20 +99,10 @@ class WhitenedAdam(nn.Module):
         self.momentum, self.squares = (nn.Buffer(torch.zeros_like(self._work)) for _ in range(2))
         self.pace = self._work.new_zeros(())
 
-        state, parts = (
-            [self._work, self.momentum, self.squares],
-            [sum(map(torch.numel, alike[s])) for s in shapes],
-        )
-        each = zip(shapes, *(vector.split(parts) for vector in state), strict=True)
-        stacks = [_Stack(own, *shape) for shape, *own in each if shape]
-        self.stacks = nn.ModuleList(stacks).to(device)
-        # The stack of the largest matrices is about half of the work.
-        self._shares = [(stacks, state)]
-        if lanes() > 1 and len(stacks) > 1:
-            self._shares = [
-                (stacks[:1], [x[: parts[0]] for x in state]),
-                (stacks[1:], [x[parts[0] :] for x in state]),
-            ]
+        parts = [sum(map(torch.numel, alike[shape])) for shape in shapes]
+        each = zip(shapes, *(x.split(parts) for x in (self._work, self.momentum, self.squares)), strict=True)
+        self._stacks = [_Stack(own, *shape) for shape, *own in each if shape]
+        self.stacks = nn.ModuleList(self._stacks).to(device)
 
     def begin(self, count: int, pace: float) -> Phase:
         """Prepare step number `count`, from 1, at `pace` times the rates."""
@@ -122,35 +110,23 @@ class WhitenedAdam(nn.Module):
         refreshes = count in _EARLY_REFRESHES or count % _REFRESH_EVERY == 0
         return Phase(count <= _EARLY_REFRESHES[-1] or count % _OBSERVE_EVERY == 0, refreshes)
 
-    def gradients(self, loss: Tensor) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(loss, self._weights, materialize_grads=True)
-
-    def _to_steps(self, stacks: list[_Stack], state: list[Tensor], norm: Tensor, phase: Phase) -> None:
-        work, momentum, squares = state
-        with mixed_precision(work.device):
-            for stack in stacks:
+    def step(self, loss: Tensor, phase: Phase) -> None:
+        """Descend the mean of the ranks' losses."""
+        gradients, work = torch.autograd.grad(loss, self._weights, materialize_grads=True), self._work
+        torch.foreach.copy_(self._views, gradients)
+        if ranks.count() > 1:
+            ranks.add_([work.div_(ranks.count())])
+        norm = work.dot(work).sqrt().clamp(min=1)
+        with torch.no_grad(), mixed_precision(work.device):
+            for stack in self._stacks:
                 stack.turn_(phase)
-            momentum.lerp_(work.div_(norm), 1 - _MOMENTUM)
-            squares.lerp_(work.square_(), 1 - _SQUARES)
-            torch.add(squares, 1e-24, out=work).rsqrt_().mul_(momentum)
-            for stack in stacks:
+            self.momentum.lerp_(work.div_(norm), 1 - _MOMENTUM)
+            self.squares.lerp_(work.square_(), 1 - _SQUARES)
+            torch.add(self.squares, 1e-24, out=work).rsqrt_().mul_(self.momentum)
+            for stack in self._stacks:
                 stack.turn_back_()
-
-    @torch.no_grad()
-    def step(self, parts: Sequence[tuple[Tensor, ...]], phase: Phase) -> None:
-        """Descend the mean of these `gradients`, and of the other ranks'."""
-        torch.foreach.copy_(self._views, parts[0])
-        for more in parts[1:]:
-            torch.foreach.add_(self._views, more)
-        ranks.add_([self._work])
-        if (count := len(parts) * ranks.count()) > 1:
-            self._work.div_(count)
-        norm = self._work.dot(self._work).sqrt().clamp(min=1)
-        side_by_side([partial(self._to_steps, *share, norm, phase) for share in self._shares])
-        if decayed := list(self._decays):
-            torch.foreach.addcmul_(
-                decayed, decayed, [self.pace] * len(decayed), value=list(self._decays.values())
-            )
-        torch.foreach.addcmul_(
-            self._weights, self._views, [self.pace] * len(self._views), value=[-rate for rate in self._rates]
-        )
+            if decayed := list(self._decays):
+                paces = [self.pace] * len(decayed)
+                torch.foreach.addcmul_(decayed, decayed, paces, value=list(self._decays.values()))
+            paces = [self.pace] * len(self._views)
+            torch.foreach.addcmul_(self._weights, self._views, paces, value=[-rate for rate in self._rates])

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from torch_ope.pairing import side_by_side
 from torch_ope.training.optimizer import Phase, WhitenedAdam
 
 Named = dict[str, Tensor]
@@ -49,28 +47,16 @@ def recorded(work: Callable[[], Named]) -> Callable[[], Named]:
 
 
 class Stepper:
-    """To `replay`, the loss must depend on its inputs and the weights alone, and never wait for the GPU.
+    """To `replay`, the loss must depend on its inputs and the weights alone, and never wait for the GPU."""
 
-    For several `parts`, which run side by side, it must be a mean over the inputs' last axis.
-    """
-
-    def __init__(self, loss: Loss, optimizer: WhitenedAdam, replay: bool, parts: int) -> None:
+    def __init__(self, loss: Loss, optimizer: WhitenedAdam, replay: bool) -> None:
         self._loss, self._optimizer, self._replay, self._taken = loss, optimizer, replay, 0
-        self._parts = parts
         self._graphs: dict[Phase, tuple[Named, Callable[[], Named]]] = {}
 
-    def _part(self, inputs: Named) -> tuple[tuple[Tensor, ...], Named]:
-        loss, terms = self._loss(inputs)
-        return self._optimizer.gradients(loss), {name: term.detach() for name, term in terms.items()}
-
     def _step(self, inputs: Named, phase: Phase) -> Named:
-        """The terms are those of its first part."""
-        parts = [inputs]
-        if self._parts > 1:
-            parts = [{n: x.chunk(self._parts, -1)[k] for n, x in inputs.items()} for k in range(self._parts)]
-        gradients, terms = zip(*side_by_side([partial(self._part, part) for part in parts]), strict=True)
-        self._optimizer.step(gradients, phase)
-        return terms[0]
+        loss, terms = self._loss(inputs)
+        self._optimizer.step(loss, phase)
+        return {name: term.detach() for name, term in terms.items()}
 
     def __call__(self, inputs: Named, count: int, pace: float) -> Named:
         phase = self._optimizer.begin(count, pace)
