@@ -34,6 +34,12 @@ class _Linear(nn.Module):
         return torch.baddbmm(self.bias.view(len(self.weight), 1, -1), inputs, self.weight.mT)
 
 
+def _normalised(hidden: Tensor) -> Tensor:
+    """On a CPU, torch's LayerNorm is twice as fast with a weight and a bias as without."""
+    ones = hidden.new_ones(hidden.shape[-1])
+    return layer_norm(hidden, ones.shape, ones, torch.zeros_like(ones))
+
+
 class Ensemble(nn.Module):
     """Residual MLPs, whose inputs gate each block, since forces enter dynamics as products with the state.
 
@@ -64,7 +70,7 @@ class Ensemble(nn.Module):
             hidden = self.first(inputs)
             with mixed_precision(inputs.device, not self._exact):
                 for block, gate in zip(self.blocks, self.gates, strict=True):
-                    hidden = hidden + gelu(block(layer_norm(hidden, hidden.shape[-1:]))) * gate(inputs)
+                    hidden = hidden + gelu(block(_normalised(hidden))) * gate(inputs)
             output = self.head(hidden)
         return output + self.skip(inputs)
 
