@@ -17,6 +17,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-disputed-error": {"disputed_error": 0.0},
     "no-shared-error": {"shared_error": 0.0},
     "no-allowance-for-noise": {"hidden_by_noise": 0.0},
+    "no-allowance-for-density": {"sparse_power": 0.0},
     "no-off-log-error": {"off_log_error": 0.0},
     "no-alternative-fits": {"learned_sensitivity": 0.0},
     "no-margin": {"margin": 1e9},

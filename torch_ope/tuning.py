@@ -77,6 +77,8 @@ class Tuning:
     telling_disagreement: float = 0.005
     # Disagreement under this share of a step's own noise tells of little error too.
     hidden_by_noise: float = 0.1
+    # That error follows this power of the share of steps where the log is sparse. At 0, density is ignored.
+    sparse_power: float = 0.5
 
     def for_log(self, rows: int) -> Tuning:
         """The same with fewer rounds for a small log, which has less to teach."""

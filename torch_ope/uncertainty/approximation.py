@@ -84,7 +84,8 @@ def _shared_error(statistics: FitStatistics, imagined: Imagined) -> float:
     achieved = min(abs(value - failure) for failure in failures)
     telling = math.hypot(tuning.telling_disagreement, tuning.hidden_by_noise * imagined.randomness)
     rough = (imagined.disagreement / telling) ** 4
-    return tuning.shared_error * achieved * math.sqrt(imagined.coverage.sparse_steps) * rough / (1 + rough)
+    sparse = math.pow(imagined.coverage.sparse_steps, tuning.sparse_power)
+    return tuning.shared_error * achieved * sparse * rough / (1 + rough)
 
 
 def _feature_error(statistics: FitStatistics, bellman: float, coverage: Coverage) -> float:
