@@ -107,13 +107,13 @@ def test_an_agents_own_buffer_is_read_in_its_units_however_gently_it_acts():
 
 
 def test_on_a_grown_log_all_networks_continue_from_the_last(monkeypatch, brief_training):
-    runs, run_loop = [], training.run_loop
+    runs, run_loop = {}, training.run_loop
 
     def noted(learner, rounds, *more):
         trained = [weight for weight in learner.network.parameters() if weight in learner.rates()]
         before = parameters_to_vector(trained)
         steps = run_loop(learner, rounds, *more)
-        runs.append((rounds, before, parameters_to_vector(trained)))
+        runs.setdefault(type(learner), []).append((rounds, before, parameters_to_vector(trained)))
         return steps
 
     monkeypatch.setattr(training, "run_loop", noted)
@@ -123,6 +123,6 @@ def test_on_a_grown_log_all_networks_continue_from_the_last(monkeypatch, brief_t
     monitor.evaluate(constant(0.5), 1)
     logs.append(whole.only(slice(4000, None), ""))
     found = monitor.evaluate(constant(-0.5), 2)
-    for (rounds, _, ended), (fewer, began, _) in zip(runs[:3], runs[3:], strict=True):
+    for (rounds, _, ended), (fewer, began, _) in runs.values():
         assert torch.equal(began, ended) and fewer < rounds / 2
-    assert len(runs) == 6 and found.value == pytest.approx(linear_system_value(-0.5, 0.25, 0.9), rel=0.15)
+    assert len(runs) == 3 and found.value == pytest.approx(linear_system_value(-0.5, 0.25, 0.9), rel=0.15)

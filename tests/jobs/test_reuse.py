@@ -1,6 +1,7 @@
 """Work that is done once: cached estimates, shared forward passes and replayed training steps."""
 
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 
 import gymnasium
@@ -12,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_ope
 from torch_ope.demo import RUN
-from torch_ope.engine import pipeline
+from torch_ope.engine import pipeline, training
 from torch_ope.modules import seeded
 from torch_ope.policies.stacked import StackedPolicies
 from torch_ope.training import loop, stepping
@@ -113,6 +114,8 @@ def test_checkpoints_in_one_forward_pass_act_as_each_does_alone(algorithm, env):
 
 def test_a_recorded_training_step_gives_the_same_network(monkeypatch):
     """A trace, like a CUDA graph, freezes every Python value and tensor address, and reads no tensor."""
+    # As on a GPU, one network trains at a time.
+    monkeypatch.setattr(training, "paired", lambda *_: nullcontext())
     log, policy, optimizers, graphs = linear_system_log(100), constant(0.5), [], []
     expected = torch_ope.train(log, policy).weights
 
