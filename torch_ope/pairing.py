@@ -48,12 +48,6 @@ def lanes() -> int:
     return 2 if _SECOND.get() and not _TASKS.get() else 1
 
 
-def shares[T](items: list[T]) -> list[list[T]]:
-    """A run of `items` for each lane."""
-    size = -(-len(items) // lanes())
-    return [items[first : first + size] for first in range(0, len(items), size)]
-
-
 def side_by_side(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
     """Each task's result. The first runs on this thread, and the others on whichever is free."""
     second = _SECOND.get()

@@ -17,7 +17,7 @@ from torch_ope.features.one_hot import OneHot
 from torch_ope.features.target_actions import TargetActions
 from torch_ope.linear.repair import Quantity
 from torch_ope.options.jobs import EvaluateOptions
-from torch_ope.pairing import lanes, paired, shares, side_by_side
+from torch_ope.pairing import lanes, paired, side_by_side
 from torch_ope.policies.target import Target
 from torch_ope.progress import Advance
 from torch_ope.rows.feature_rows import FeatureRows, group_size
@@ -58,7 +58,7 @@ def estimate(
 
     for together in _groups(targets, _IMAGINED_TOGETHER if simulator else len(targets)):
         with paired(device, threadsafe and len(together) > 1):
-            found = side_by_side([partial(_imagine, own, simulator, neighbours) for own in shares(together)])
+            found = side_by_side([partial(_imagine, own, simulator, neighbours) for own in _shares(together)])
         imagined, served = dict(ChainMap(*found)), list(bases.of(together))
         narrow = all(basis.dim <= _WIDEST_PAIRED and not isinstance(basis, OneHot) for basis, _ in served)
         with paired(device, threadsafe and narrow and len(together) > 1):
@@ -66,7 +66,7 @@ def estimate(
                 [
                     partial(solved, basis, group, imagined)
                     for basis, own in served
-                    for share in (shares(own) if len(served) == 1 else [own])
+                    for share in (_shares(own) if len(served) == 1 else [own])
                     for group in _groups(share, -(-group_size(basis, log, device) // lanes()))
                 ]
             )
@@ -88,6 +88,10 @@ def _solved(problem: Problem, options: EvaluateOptions, features: RawFeatures) -
 
 def _groups(targets: list[Target], size: int) -> list[list[Target]]:
     return [targets[first : first + size] for first in range(0, len(targets), size)]
+
+
+def _shares(targets: list[Target]) -> list[list[Target]]:
+    return _groups(targets, -(-len(targets) // lanes()))
 
 
 def _imagine(
