@@ -52,6 +52,13 @@ def test_one_more_checkpoint_costs_only_its_own_part(features, cartpole_log, tmp
     torch.testing.assert_close(found.covariance, fresh.covariance, rtol=0.05, atol=0.01)
 
 
+def test_estimates_on_a_users_own_encoder_are_never_cached(cartpole_log, checkpoint, tmp_path, fitted):
+    features = torch_ope.train(cartpole_log, checkpoint, encoder=torch.nn.Linear(4, 8), imagine=False)
+    for _ in range(2):
+        torch_ope.evaluate(cartpole_log, checkpoint, features=features, out=tmp_path)
+    assert len(fitted) == 2
+
+
 def test_nothing_stale_or_damaged_is_read_from_the_cache(cartpole_log, tmp_path, fitted):
     log, file, files = torch_ope.load_log(cartpole_log), tmp_path / "model.zip", sorted(RUN.iterdir())
     shutil.copy(files[0], file)
